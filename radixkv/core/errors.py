@@ -1,0 +1,13 @@
+"""The exceptions that radixkv raises, besides ValueError for a bad argument."""
+
+
+class Error(Exception):
+    """The base of radixkv's own exceptions."""
+
+
+class DiskError(Error):
+    """The disk tier cannot be opened or flushed."""
+
+
+class ModelError(Error):
+    """A model cannot be loaded, or cannot be served exactly."""

@@ -1,0 +1,25 @@
+"""What a lookup or a load found."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Hit:
+    """Reused tokens, by the tier that held them. Tiers that gave nothing are left out."""
+
+    by_tier: dict[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def of_blocks(cls, blocks_by_tier: Mapping[str, int], block_tokens: int) -> "Hit":
+        return cls({tier: n * block_tokens for tier, n in blocks_by_tier.items() if n})
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.by_tier.values())
+
+    def __bool__(self) -> bool:
+        return self.tokens > 0
+
+    def __repr__(self) -> str:
+        return f"Hit(tokens={self.tokens}, by_tier={self.by_tier})"

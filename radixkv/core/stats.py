@@ -1,0 +1,38 @@
+"""A store's account of itself."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class TierStats:
+    capacity_bytes: int
+    used_bytes: int = 0
+    reserved_bytes: int = 0
+    """The part of `used_bytes` that belongs to copies in flight, and that no lookup sees."""
+    stored_blocks: int = 0
+    """Blocks that have entered the tier since the store was opened."""
+    evicted_blocks: int = 0
+
+
+@dataclass
+class Faults:
+    """A counter for each way in which the store can fall short, since it was opened."""
+
+    damaged_blocks: int = 0
+    """Blocks that could not be read, failed their checksum or had lost their parent."""
+    dropped_saves: int = 0
+    """Saves that gave up waiting for room, and so left out their tail."""
+    dropped_writes: int = 0
+    """Runs of saved blocks that did not reach the disk."""
+    write_errors: int = 0
+    timeouts: int = 0
+
+
+@dataclass(frozen=True)
+class Stats:
+    host: TierStats
+    disk: TierStats
+    pins: int
+    faults: Faults
+    disk_problem: str | None
+    """Why the disk is out of use for now, or None while it is healthy."""

@@ -1,0 +1,1 @@
+"""The prefix tree and its eviction order. No I/O, no tensors."""

@@ -1,0 +1,1 @@
+"""The host and disk tiers, and the store that coordinates them."""

@@ -1,0 +1,81 @@
+"""Keeps track of the calls into a store, so that `flush` and `close` can wait for them."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from radixkv.core.errors import Error
+from radixkv.transfer.workers import Workers
+
+T = TypeVar("T")
+
+MAX_OPEN_CALLS = 4096
+
+
+@dataclass(frozen=True)
+class Transfer(Generic[T]):
+    """A load or save in the background. Its pages are in use until `future` is done."""
+
+    future: Future[T]
+    hurry: threading.Event
+    """Set it to make the transfer end with what it can do without waiting for the disk."""
+
+
+class Calls:
+    def __init__(self) -> None:
+        self.loads = Workers(4, "load")
+        self.saves = Workers(1, "save")  # One, so that the pieces of a prefix arrive in order.
+        self._changed = threading.Condition()
+        self._open = 0
+        self._closed = False
+        self._process = os.getpid()
+
+    @contextmanager
+    def blocking(self) -> Iterator[None]:
+        self._enter()
+        try:
+            yield
+        finally:
+            self._leave()
+
+    def start(self, workers: Workers, task: Callable[[threading.Event], T]) -> Transfer[T]:
+        self._enter()
+        hurry = threading.Event()
+        future = workers.submit(lambda: task(hurry))
+        future.add_done_callback(lambda _: self._leave())
+        return Transfer(future, hurry)
+
+    def wait_for_saves(self) -> None:
+        self.saves.submit(lambda: None).result()
+
+    def close(self) -> bool:
+        """Refuse new calls and wait for the open ones. False if closing is not this call's job."""
+        if os.getpid() != self._process:
+            return False
+        with self._changed:
+            if self._closed:
+                return False
+            self._closed = True
+            self._changed.wait_for(lambda: not self._open)
+        self.loads.close()
+        self.saves.close()
+        return True
+
+    def _enter(self) -> None:
+        if os.getpid() != self._process:
+            raise Error("a store does not survive a fork: open it in the process that uses it")
+        with self._changed:
+            if self._closed:
+                raise Error("the store is closed")
+            if self._open >= MAX_OPEN_CALLS:
+                raise Error(f"the store already has {MAX_OPEN_CALLS} calls in progress")
+            self._open += 1
+
+    def _leave(self) -> None:
+        with self._changed:
+            self._open -= 1
+            self._changed.notify_all()

@@ -1,0 +1,118 @@
+"""Carries out the state machine's moves on a real disk."""
+
+import logging
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import numpy as np
+
+from radixkv.core.errors import DiskError
+from radixkv.core.namespace import block_digest
+from radixkv.core.slots import DISK_SLOT, Bytes
+from radixkv.radix.node import Run, Slots
+from radixkv.tiers.disk import records
+from radixkv.tiers.disk.folder import Folder
+from radixkv.tiers.disk.index import DamagedIndex, Index
+from radixkv.tiers.disk.recovery import Recovery
+from radixkv.tiers.state.load import Read
+from radixkv.tiers.state.write_queue import Write
+from radixkv.transfer.slot_file import SlotFile, checksum
+
+DEFAULT_SIZE_BYTES = 10 << 30
+
+logger = logging.getLogger(__name__)
+
+
+class DiskTier:
+    """Any number of threads may `read`. Everything else belongs to one writer.
+
+    A slot's old record is deleted before the slot is overwritten, and its new one is written
+    after, so a kill at any moment leaves only whole blocks. What a power cut reorders is caught
+    by the checksums.
+    """
+
+    def __init__(self, path: Path, size_bytes: int | None) -> None:
+        try:
+            with ExitStack() as opened:
+                folder = Folder(path)
+                opened.callback(folder.close)
+                self._index = Index(folder.index)
+                opened.callback(self._index.close)
+                old_bytes = folder.slots.stat().st_size if folder.slots.exists() else 0
+                self.size_bytes = size_bytes or old_bytes or DEFAULT_SIZE_BYTES
+                self.recovery = self._recover(min(old_bytes, self.size_bytes), path)
+                self._file = SlotFile(folder.slots, self.size_bytes)
+                opened.callback(self._file.close)
+                self._stale_keys = list(self.recovery.useless_keys)
+                self.sync()
+                folder.sync()
+                self.close = opened.pop_all().close
+        except OSError as error:
+            raise DiskError(f"cannot use {path} as disk_path: {describe(error)}") from error
+
+    def read(self, read: Read, arena: Bytes) -> int:
+        """Return how many leading blocks arrived intact."""
+        namespace, _, slots = read.blocks
+        filled = self._file.read(slots["offset"], namespace.slot_bytes, arena, read.targets)
+        blocks = zip(slots.tolist(), read.targets[:filled].tolist(), strict=False)
+        for good, ((_, expected, digest), at) in enumerate(blocks):
+            if checksum(digest, arena[at : at + namespace.block_bytes]) != expected:
+                return good
+        return filled
+
+    def write(self, write: Write, arena: Bytes) -> Slots:
+        namespace = write.namespace
+        entries, digest = [], write.parent_digest
+        block_keys = namespace.split(write.key, write.start)
+        for block_key, at, offset in zip(
+            block_keys, write.sources.tolist(), write.targets.tolist(), strict=True
+        ):
+            digest = block_digest(digest, block_key)
+            block = arena[at : at + namespace.block_bytes]
+            entries.append((offset, checksum(digest, block), digest))
+        run = Run(namespace, write.start, np.array(entries, DISK_SLOT))
+
+        self._delete_stale()
+        self._file.write(write.targets, namespace.slot_bytes, arena, write.sources)
+        try:
+            self._index.update(
+                put=records.encode(run, write.key, write.parent_digest, time.time_ns())
+            )
+        except OSError:
+            self.forget([run])  # The records may have reached the log all the same.
+            raise
+        return run.slots
+
+    def forget(self, runs: Iterable[Run]) -> None:
+        """Delete these blocks' records at the next write or sync."""
+        for run in runs:
+            self._stale_keys.extend(records.keys_of(run))
+
+    def sync(self) -> None:
+        self._delete_stale()
+        self._file.sync()
+        self._index.sync()
+
+    def _delete_stale(self) -> None:
+        if self._stale_keys:
+            self._index.update(delete=self._stale_keys)
+            self._stale_keys = []
+
+    def _recover(self, file_bytes: int, path: Path) -> Recovery:
+        try:
+            if file_bytes and not self._index.exists():
+                raise DamagedIndex("it is missing")
+            with closing(self._index.scan()) as scan:
+                return Recovery(scan, file_bytes, path)
+        except DamagedIndex as error:
+            logger.warning(
+                "the index in %s is damaged, so the disk tier starts empty: %s", path, error
+            )
+        self._index.erase()
+        return Recovery((), file_bytes, path)
+
+
+def describe(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)

@@ -1,0 +1,139 @@
+"""One load's lease: the host tier's blocks first, then the disk's as they are read."""
+
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from radixkv.core.namespace import Namespace
+from radixkv.core.slots import Offsets
+from radixkv.radix.node import Pin, Run
+from radixkv.tiers.state.ledger import DISK, HOST, Ledger, Window
+
+READ_BYTES = 4 << 20
+"""Large enough to run a drive at full speed, small enough to keep several reads in flight."""
+
+
+@dataclass(eq=False)
+class Read:
+    """A move from the disk into reserved host slots."""
+
+    blocks: Run
+    targets: Offsets
+    good_blocks: int | None = None
+    """How many leading blocks passed their check. None until the read ends."""
+
+
+class Load:
+    """Call `advance` until `done`, and `close` in any case.
+
+    Disk blocks pass through host slots. They stay there if they extend the host's part of the
+    prefix; otherwise the slots were only staging. A load never waits for room while it holds a
+    pin, so leases cannot deadlock.
+    """
+
+    def __init__(
+        self, ledger: Ledger, namespace: Namespace, key: bytes, start: int, *, use_disk: bool = True
+    ) -> None:
+        self.done = self._closed = False
+        self.new_reads: list[Read] = []
+        """For the driver to take and start. It reports each one's end to `complete`."""
+        self._ledger, self._namespace, self._key = ledger, namespace, key
+        self._use_disk = use_disk
+        self._position = start
+        self._unread: Run | None = None
+        self._reads: deque[Read] = deque()
+        self._lent: list[Read] = []
+        self._host_pin: Pin | None = None
+        self._disk_pin: Pin | None = None
+
+    def advance(self) -> Window | None:
+        """End the last window and return the next. None means wait, unless `done` is set."""
+        self._retire()
+        if self.done:
+            return None
+        window = self._plan() if self._unread is None else None
+        self._read_ahead()
+        window = window or self._collect()
+        if window is not None:
+            self._position = window.start + len(window.slots)
+        elif self._unread is not None and not self._reads:
+            # Either all is handed out, or there is no room: then plan afresh after the wait.
+            self.done = not len(self._unread.slots)
+            self._unread = None
+            self._ledger.unpin(self._host_pin)
+            self._ledger.unpin(self._disk_pin)
+        return window
+
+    def complete(self, read: Read, good_blocks: int) -> None:
+        read.good_blocks = good_blocks
+        if good_blocks < len(read.targets):
+            bad = read.blocks.slots[good_blocks : good_blocks + 1]
+            self._ledger.drop_damaged(
+                self._key, Run(self._namespace, read.blocks.start + good_blocks, bad)
+            )
+        if self._closed:
+            self.close()
+
+    def close(self) -> None:
+        """Give back everything but what reads in flight still touch. `complete` frees that."""
+        self.done = self._closed = True
+        self._retire()
+        for read in [read for read in self._reads if read.good_blocks is not None]:
+            self._reads.remove(read)
+            self._ledger.release(HOST, self._namespace, read.targets)
+        if not self._reads:
+            self._ledger.unpin(self._disk_pin)
+
+    def _plan(self) -> Window | None:
+        """Match and pin in one step. Return what the host tier has, if anything."""
+        tree, namespace, key = self._ledger.tree, self._namespace, self._key
+        tree.touch(namespace, key)
+        self._host_pin = tree.pin(namespace, key, HOST)
+        resident = tree.slots(namespace, key, HOST, self._position)
+        first = self._position + len(resident)
+        on_disk = tree.slots(namespace, key if self._use_disk else b"", DISK, first)
+        self._unread = Run(namespace, first, on_disk)
+        if len(on_disk):
+            self._disk_pin = tree.pin(namespace, key, DISK)
+        return Window(self._position, resident) if len(resident) else None
+
+    def _read_ahead(self) -> None:
+        ledger, namespace = self._ledger, self._namespace
+        per_read = max(1, READ_BYTES // namespace.slot_bytes)
+        held = sum(len(read.targets) for read in (*self._reads, *self._lent))
+        room = ledger.window_blocks(namespace) - held
+        while self._unread is not None and (count := min(per_read, room, len(self._unread.slots))):
+            targets = ledger.reserve(HOST, namespace, count)
+            if not len(targets):
+                return
+            _, start, slots = self._unread
+            self._unread = Run(namespace, start + len(targets), slots[len(targets) :])
+            read = Read(Run(namespace, start, slots[: len(targets)]), targets)
+            self._reads.append(read)
+            self.new_reads.append(read)
+            room -= len(targets)
+
+    def _collect(self) -> Window | None:
+        """Lend out the reads that have ended, in order, keeping half the room for more."""
+        parts: list[Offsets] = []
+        room = self._ledger.window_blocks(self._namespace) / 2
+        while room > 0 and self._reads and (good := self._reads[0].good_blocks) is not None:
+            read = self._reads.popleft()
+            self._lent.append(read)
+            parts.append(read.targets[:good])
+            room -= good
+            if good < len(read.targets):
+                self.done = True
+                break
+        return Window(self._position, np.concatenate(parts), DISK) if any(map(len, parts)) else None
+
+    def _retire(self) -> None:
+        self._ledger.unpin(self._host_pin)
+        if self._lent:
+            slots = np.concatenate([read.targets for read in self._lent])
+            good = sum(read.good_blocks or 0 for read in self._lent)
+            start = self._lent[0].blocks.start
+            self._ledger.commit(HOST, self._key, Run(self._namespace, start, slots[:good]))
+            self._ledger.release(HOST, self._namespace, slots[good:])
+            self._lent.clear()

@@ -1,0 +1,123 @@
+"""One save's lease: reserve, copy, commit, a window at a time."""
+
+from radixkv.core.namespace import Namespace
+from radixkv.radix.node import Pin, Run
+from radixkv.tiers.state.ledger import DISK, HOST, Ledger, Window
+from radixkv.tiers.state.write_queue import Job, WriteQueue
+
+
+class Save:
+    """Call `advance` until `done`, and `close` in any case.
+
+    Only blocks that no tier has are copied. Those that cannot extend the host's part of the
+    prefix, because it is full or the blocks before them are on disk alone, are staged: they pass
+    through host slots to the disk. A save never waits while it holds a pin.
+    """
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        writes: WriteQueue | None,
+        namespace: Namespace,
+        key: bytes,
+        start: int,
+    ) -> None:
+        self.done = False
+        self._ledger, self._writes = ledger, writes
+        self._namespace, self._key, self._start = namespace, key, start
+        self._window: Run | None = None
+        self._pin: Pin | None = None
+        """Held while the window is bound for the host tier. Without it, the window is staged."""
+        self._last_job: Job | None = None
+
+    def advance(self) -> Window | None:
+        """Commit the last window and return the next. None means wait, unless `done` is set."""
+        self._commit()
+        self._ledger.tree.touch(self._namespace, self._key)
+        in_host, on_disk = self._ledger.tree.match(self._namespace, self._key)
+        first = max(in_host, on_disk)
+        job = self._last_job
+        if job is not None and job.staged is not None:
+            if job.ended and first < job.stop:
+                self.done = True  # The disk did not take it, so what follows has no parent.
+                return None
+            first = max(first, job.stop)
+
+        if first < self._start or first == self._namespace.blocks(self._key):
+            if on_disk < in_host:
+                self._write_again(in_host)
+            # Staged blocks cannot be found until they are written.
+            self.done = first == max(in_host, on_disk)
+        elif count := self._room(first):
+            self._window = self._reserve(first, count, in_host, on_disk)
+        return Window(first, self._window.slots) if self._window else None
+
+    @property
+    def copied_all(self) -> bool:
+        """Whether stopping now would lose nothing, because only the disk is left to act."""
+        job = self._last_job
+        return job is not None and job.stop == self._namespace.blocks(self._key)
+
+    def close(self) -> None:
+        """Give back a window that was not committed. No copy may still be touching it."""
+        self.done = True
+        if self._window is not None:
+            self._ledger.discard(HOST, self._window)
+        self._forget_window()
+
+    def _room(self, first: int) -> int:
+        namespace = self._namespace
+        count = min(namespace.blocks(self._key) - first, self._ledger.window_blocks(namespace))
+        return count if self._writes is None else min(count, self._writes.room(namespace))
+
+    def _reserve(self, first: int, count: int, in_host: int, on_disk: int) -> Run | None:
+        ledger, namespace = self._ledger, self._namespace
+        if first == in_host and ledger.fits(HOST, namespace, first + 1):
+            self._pin = ledger.tree.pin(namespace, self._key, HOST)
+            if len(slots := ledger.reserve(HOST, namespace, count)):
+                return Run(namespace, first, slots)
+            self._forget_window()
+            if ledger.busy(HOST):
+                return None
+
+        if (
+            self._writes is None
+            or self._writes.fault
+            or not ledger.fits(DISK, namespace, first + 1)
+        ):
+            self.done = True
+        elif on_disk < in_host:
+            # Staging takes its room from the host's tail, which must be safe on disk first.
+            self._write_again(in_host)
+            self.done = self._last_job is not None and self._last_job.ended
+        elif len(slots := ledger.reserve(HOST, namespace, count)):
+            return Run(namespace, first, slots)
+        return None
+
+    def _write_again(self, blocks: int) -> None:
+        """Queue host blocks that the disk has lost or never took, unless this save already has."""
+        if self._writes is not None and self._last_job is None:
+            self._last_job = self._writes.add(self._namespace, self._head(blocks), new_blocks=0)
+
+    def _commit(self) -> None:
+        window, writes = self._window, self._writes
+        if window is None:
+            return
+        key = self._head(window.stop)
+        if self._pin is None:
+            assert writes is not None
+            self._last_job = writes.add_staged(key, window)
+        elif self._ledger.tree.match(self._namespace, key)[DISK] > window.start:
+            self._ledger.discard(HOST, window)  # A staged save won; its bytes must not change.
+        else:
+            self._ledger.commit(HOST, key, window)
+            if writes is not None:
+                self._last_job = writes.add(self._namespace, key, len(window.slots))
+        self._forget_window()
+
+    def _forget_window(self) -> None:
+        self._ledger.unpin(self._pin)
+        self._window = self._pin = None
+
+    def _head(self, blocks: int) -> bytes:
+        return self._namespace.head(self._key, blocks)

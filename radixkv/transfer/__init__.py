@@ -1,0 +1,1 @@
+"""Moves bytes: page copies, device streams, disk I/O and checksums."""

@@ -1,0 +1,42 @@
+"""A thread pool for work that may hang."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Workers:
+    """Unlike `ThreadPoolExecutor`'s, its threads cannot keep a process with a stuck disk alive."""
+
+    def __init__(self, count: int, name: str) -> None:
+        self.count = count
+        self._tasks: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        for _ in range(count):
+            threading.Thread(target=self._work, name=f"radixkv-{name}", daemon=True).start()
+
+    def submit(self, task: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        self._tasks.put((future, task))
+        return future
+
+    def close(self) -> None:
+        """Let the threads end once the tasks submitted so far have."""
+        for _ in range(self.count):
+            self._tasks.put(None)
+
+    def _work(self) -> None:
+        while item := self._tasks.get():
+            _run(*item)
+            del item  # An idle thread must not keep an engine's pages alive.
+
+
+def _run(future: Future[T], task: Callable[[], T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(task())
+        except Exception as error:
+            future.set_exception(error)

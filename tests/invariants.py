@@ -1,0 +1,62 @@
+"""The invariants of docs/architecture.md, executable."""
+
+from itertools import pairwise
+
+from radixkv.core.slots import slot_alignment
+from radixkv.tiers.state.ledger import DISK, HOST
+from tests.helpers import wait_until
+
+
+def check_tree(tree):
+    nodes = list(tree.nodes())
+    indexed = 0
+    for node in nodes:
+        if node.parent is None:
+            assert node.children, "an empty namespace is still listed"
+            continue
+        assert node.parent.children[node.first_key] is node
+        assert node.start == node.parent.stop
+        assert max(map(len, node.slots)) == node.blocks > 0, "a block is in no tier"
+        for tier, slots in enumerate(node.slots):
+            assert not len(slots) or len(node.parent.slots[tier]) == node.parent.blocks, "orphan"
+            resident = sum(len(child.slots[tier]) > 0 for child in node.children.values())
+            assert node.resident_children[tier] == resident
+        for pin in node.pins:
+            assert pin.node is node
+            assert pin in tree.pins[pin.tier]
+            assert len(node.slots[pin.tier]) == node.blocks, "a pinned block was evicted"
+        indexed += node.blocks * node.namespace.by_key
+    assert sum(map(len, tree.keys._nodes.values())) <= indexed
+    for tier, order in enumerate(tree._orders):
+        assert set(order._current) == {node for node in nodes if node.evictable(tier)}
+        assert all(pin.node is None or pin.node in nodes for pin in tree.pins[tier])
+
+
+def check_ledger(ledger):
+    """Free and resident slots are disjoint, and what is neither is accounted for as reserved."""
+    check_tree(ledger.tree)
+    for tier in (HOST, DISK):
+        resident = []
+        for node in ledger.tree.nodes():
+            size, slots = node.namespace.slot_bytes, node.slots[tier]
+            offsets = slots["offset"] if tier == DISK else slots
+            assert not (offsets % slot_alignment(size)).any()
+            resident += [(at, at + size) for at in offsets.tolist()]
+        holes, stats = ledger.allocators[tier].holes(), ledger.tiers[tier]
+        assert all(a[1] < b[0] for a, b in pairwise(holes)), "holes were not merged"
+        spans = [(0, 0), *sorted(resident + holes), (stats.capacity_bytes, None)]
+        assert all(a[1] <= b[0] for a, b in pairwise(spans)), "a slot has two owners"
+        assert stats.used_bytes == stats.capacity_bytes - sum(b - a for a, b in holes)
+        assert stats.reserved_bytes == stats.used_bytes - sum(b - a for a, b in resident) >= 0
+
+
+def check_settled(store):
+    """With no call in progress, nothing stays pinned or reserved."""
+
+    def settled():
+        stats = store.stats()
+        return not (stats.pins or stats.host.reserved_bytes or stats.disk.reserved_bytes)
+
+    wait_until(settled)
+    with store._driver._changed:
+        check_ledger(store._driver._ledger)

@@ -1,0 +1,169 @@
+"""A disk that is full, read-only or stuck. The faults are put under the real system calls."""
+
+import errno
+import os
+import resource
+import threading
+import time
+
+import pytest
+
+import radixkv
+from radixkv.tiers import driver
+from tests.helpers import BLOCK, Engine, prompt, wait_until
+from tests.invariants import check_settled
+
+STALL_S = 0.5
+
+
+@pytest.fixture(autouse=True)
+def short_deadlines(monkeypatch):
+    monkeypatch.setattr(driver, "STALL_S", STALL_S)
+    monkeypatch.setattr(driver, "RETRY_S", 0.02)
+
+
+@pytest.fixture
+def hang(monkeypatch, open_store):
+    """Makes a system call block until the returned event is set."""
+    released = threading.Event()
+
+    def hang(name):
+        real = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda *arguments: released.wait() and real(*arguments))
+        return released
+
+    yield hang
+    released.set()
+
+
+def failing(code):
+    def call(*_):
+        raise OSError(code, os.strerror(code))
+
+    return call
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS, errno.EIO])
+def test_ram_serves_while_writes_fail_and_they_resume(open_store, monkeypatch, caplog, code):
+    store = open_store(16 * BLOCK)
+    engine = Engine(store)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "pwritev", failing(code))
+        for seed in range(5):
+            assert engine.save(prompt(seed, 16)) == 16
+            assert engine.load(prompt(seed, 16)) == {"host": 16}
+        with pytest.raises(radixkv.DiskError, match=os.strerror(code)):
+            store.flush()
+        assert store.stats().disk_problem == os.strerror(code)
+        assert store.stats().faults.write_errors > 0
+        assert caplog.text.count("until the disk recovers") == 1
+    wait_until(lambda: store.stats().disk_problem is None)
+    store.flush()
+    check_settled(store)
+    store.close()
+    assert Engine(open_store()).load(prompt(4, 16)) == {"disk": 16}
+
+
+def test_the_index_recovers_from_a_real_write_error(open_store):
+    store, tokens = open_store(), prompt(1, 100)
+    engine = Engine(store, block_bytes=16)  # So small that only the records pass the limit.
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+    try:
+        assert engine.save(tokens) == 100
+        with pytest.raises(radixkv.DiskError, match="File too large"):
+            store.flush()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    wait_until(lambda: store.stats().disk_problem is None)
+    store.close()
+    assert Engine(open_store(), block_bytes=16).load(tokens) == {"disk": 100}
+
+
+def test_ram_serves_while_a_write_is_stuck(open_store, hang, monkeypatch):
+    monkeypatch.setattr(driver, "FLUSH_STALL_S", STALL_S)
+    store = open_store(32 * BLOCK)
+    engine, released = Engine(store), hang("pwritev")
+    for seed in range(6):
+        assert engine.save(prompt(seed, 20)) == 20
+        assert engine.load(prompt(seed, 20)) == {"host": 20}
+    assert "stuck" in store.stats().disk_problem
+    assert store.stats().faults.timeouts == 0  # Only the first save waited, and it went on.
+    with pytest.raises(radixkv.DiskError, match="stuck"):
+        store.flush()
+    released.set()
+    wait_until(lambda: store.stats().disk_problem is None)
+    check_settled(store)
+    store.close()
+    assert Engine(open_store()).load(prompt(5, 20)) == {"disk": 20}
+
+
+def test_a_hurried_save_drops_its_tail_instead_of_waiting(open_store, hang, monkeypatch):
+    monkeypatch.setattr(driver, "STALL_S", 60)
+    store, tokens = open_store(32 * BLOCK), prompt(1, 30)
+    engine, released = Engine(store), hang("pwritev")
+    transfer = engine.cache.start_save(tokens, engine.fill(tokens))
+    wait_until(lambda: engine.lookup(tokens) == {"host": 16})
+    assert not transfer.future.done()
+    transfer.hurry.set()
+    assert transfer.future.result(10) == len(tokens) * 16 // 30
+    assert store.stats().faults.dropped_saves == 1
+    released.set()
+    check_settled(store)
+
+
+def test_a_stuck_read_ends_the_hit_and_never_reaches_the_pages(open_store, hang):
+    tokens = prompt(1, 10)
+    with open_store() as store:
+        Engine(store).save(tokens)
+    engine = Engine(store := open_store())
+    engine.load(tokens[:16])
+    released = hang("preadv")
+    assert engine.load(tokens) == engine.load(tokens) == {"host": 4}
+    stats = store.stats()
+    assert stats.faults.timeouts == 1  # The second load did not wait again.
+    assert "stuck" in stats.disk_problem
+    assert stats.host.reserved_bytes == 6 * BLOCK  # No timer frees what a read may still touch.
+    released.set()
+    check_settled(store)
+    assert engine.load(tokens) == {"host": 4, "disk": 6}
+
+
+def test_a_read_error_is_a_counted_miss(open_store, monkeypatch):
+    with open_store() as store:
+        Engine(store).save(prompt(1, 10))
+    store = open_store()
+    monkeypatch.setattr(os, "preadv", failing(errno.EIO))
+    assert Engine(store).load(prompt(1, 10)) == {}
+    assert store.stats().faults.damaged_blocks == 1
+
+
+def test_close_returns_although_the_disk_is_stuck(open_store, hang, monkeypatch, caplog):
+    monkeypatch.setattr(driver, "FLUSH_STALL_S", STALL_S)
+    store = open_store()
+    hang("pwritev")
+    Engine(store).save(prompt(1, 4))
+    store.close()
+    assert "blocks unwritten" in caplog.text
+
+
+def test_a_slow_disk_makes_saves_wait_not_drop(open_store, monkeypatch):
+    write = os.pwritev
+    monkeypatch.setattr(os, "pwritev", lambda *arguments: time.sleep(0.03) or write(*arguments))
+    store = open_store(8 * BLOCK)
+    assert Engine(store).save(prompt(1, 60)) == 60  # Longer in all than the deadline.
+
+
+@pytest.mark.parametrize("fault", ["no direct I/O", "short transfers"])
+def test_systems_that_behave_differently(open_store, monkeypatch, fault):
+    def at_most_a_sector(call):
+        return lambda fd, buffers, offset: call(fd, [memoryview(buffers[0])[:4096]], offset)
+
+    if fault == "no direct I/O":
+        monkeypatch.delattr(os, "O_DIRECT")
+    else:
+        monkeypatch.setattr(os, "preadv", at_most_a_sector(os.preadv))
+        monkeypatch.setattr(os, "pwritev", at_most_a_sector(os.pwritev))
+    with open_store() as store:
+        Engine(store).save(prompt(1, 10))
+    assert Engine(open_store()).load(prompt(1, 10)) == {"disk": 10}

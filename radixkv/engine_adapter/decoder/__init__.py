@@ -1,0 +1,1 @@
+"""A continuously batching decoder whose paged KV pool is the device tier."""

@@ -1,0 +1,92 @@
+"""Loads a model, its tokenizer and its fingerprint from a hub name or a folder."""
+
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers.utils.hub import cached_file
+
+from radixkv.core.errors import ModelError
+from radixkv.engine_adapter.decoder.attention import ATTENTION_NAME
+from radixkv.engine_adapter.decoder.families import check_supported
+from radixkv.engine_adapter.fingerprint import fingerprint
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    model: transformers.PreTrainedModel
+    tokenizer: transformers.PreTrainedTokenizerBase | None
+    fingerprint: str
+
+    @property
+    def eos_token_ids(self) -> frozenset[int]:
+        ids = getattr(self.model.generation_config, "eos_token_id", None)
+        return frozenset([ids] if isinstance(ids, int) else ids or ())
+
+
+def load_checkpoint(
+    name_or_folder: str | os.PathLike[str],
+    dtype: str | torch.dtype,
+    device: str | torch.device | None,
+) -> Checkpoint:
+    target = _choose_device(device)
+    weights_dtype = _choose_dtype(dtype, target)
+    name, began_ns = os.path.expanduser(name_or_folder), time.time_ns()  # noqa: PTH111
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        check_supported(config)
+        folder = _folder_of(name)
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=weights_dtype, attn_implementation=ATTENTION_NAME, output_loading_info=True
+        )
+        has_tokenizer = any(_find(name, file) for file in _TOKENIZER_FILES)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name) if has_tokenizer else None
+        unmoved = _folder_of(name) == folder  # A hub name can move to a new revision meanwhile.
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise ModelError(f"cannot load the model {name!r}: {error}") from error
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):
+        raise ModelError(f"{name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
+    identity = fingerprint(model, folder if unmoved else None, began_ns)
+    return Checkpoint(model.to(target).eval(), tokenizer, identity)
+
+
+def _folder_of(name: str) -> Path | None:
+    config = _find(name, "config.json")
+    return Path(config).parent.absolute() if config else None
+
+
+def _find(name: str, file: str) -> str | None:
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+
+
+def _choose_device(device: str | torch.device | None) -> torch.device:
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = str(device).partition(":")
+    if kind == "cpu":
+        return torch.device(kind)
+    if kind != "cuda":
+        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}")
+    if (index or "0") not in map(str, range(torch.cuda.device_count())):
+        raise ValueError(
+            f"there is no device {device}: torch sees {torch.cuda.device_count()} GPUs"
+        )
+    return torch.device(kind, int(index) if index else torch.cuda.current_device())
+
+
+def _choose_dtype(dtype: str | torch.dtype, device: torch.device) -> torch.dtype | str:
+    if dtype == "auto":  # Most CPUs emulate half precision, slowly.
+        return torch.float32 if device.type == "cpu" else "auto"
+    if (name := str(dtype).removeprefix("torch.")) not in DTYPES:
+        raise ValueError(f"dtype must be auto, {', '.join(DTYPES)}, not {dtype!r}")
+    return DTYPES[name]

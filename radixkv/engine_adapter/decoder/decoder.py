@@ -1,0 +1,167 @@
+"""The decoder's public face."""
+
+import atexit
+import os
+from collections.abc import Iterable
+from typing import Any, Self
+
+import torch
+
+from radixkv.core.arguments import Integers, index_array, whole_number
+from radixkv.core.errors import Error
+from radixkv.core.namespace import Identity
+from radixkv.core.sizes import Size, parse_size
+from radixkv.engine_adapter.decoder.checkpoint import Checkpoint, load_checkpoint
+from radixkv.engine_adapter.decoder.device_tier import BlockTable
+from radixkv.engine_adapter.decoder.generation import Generation, Result
+from radixkv.engine_adapter.decoder.loop import Loop
+from radixkv.engine_adapter.decoder.options import Options
+from radixkv.engine_adapter.decoder.request import Request
+from radixkv.engine_adapter.decoder.runner import Runner
+from radixkv.engine_adapter.decoder.sampling import Sampler
+from radixkv.engine_adapter.decoder.text import TextStream
+from radixkv.tiers.store import Store
+
+
+class Decoder:
+    """Generates text in continuous batches, and skips prefill for every prefix that is cached.
+
+    Make one with `from_pretrained`. Safe across threads: concurrent calls share steps.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        store: Store | None,
+        device_bytes: int,
+        block_tokens: int,
+        step_tokens: int,
+    ) -> None:
+        config, runner = (
+            checkpoint.model.config,
+            Runner(checkpoint.model, device_bytes, block_tokens),
+        )
+        self.tokenizer = checkpoint.tokenizer
+        self.context_tokens: int = config.max_position_embeddings
+        self._device_tokens = runner.blocks * block_tokens
+        self._vocabulary: int = config.vocab_size
+        self._eos_token_ids = checkpoint.eos_token_ids
+        name = checkpoint.fingerprint
+        self._identity = Identity(name, runner.layout, "pool", runner.block_bytes, block_tokens)
+        cache = None
+        if store is not None:
+            cache = store.attach(list(runner.pool), name, block_tokens, layout=runner.layout)
+        self._loop: Loop | None = Loop(runner, cache, step_tokens)
+        atexit.register(self.close)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name_or_folder: str | os.PathLike[str],
+        store: Store | None = None,
+        device_size: Size = "1GiB",
+        dtype: str | torch.dtype = "auto",
+        *,
+        device: str | torch.device | None = None,
+        block_tokens: int = 16,
+        step_tokens: int = 512,
+    ) -> Self:
+        """Load a Hugging Face model. Raises `ModelError` if it cannot be served exactly.
+
+        `device_size` is the size of the KV pool, which is the only tier if there is no `store`.
+        `step_tokens` is the most that one forward pass computes.
+        """
+        device_bytes = parse_size(device_size, "device_size")
+        block_tokens = whole_number(block_tokens, "block_tokens", minimum=1)
+        step_tokens = whole_number(step_tokens, "step_tokens", minimum=1)
+        if store is not None and not hasattr(store, "attach"):
+            raise ValueError(f"store must come from radixkv.open, not be {store!r}")
+        checkpoint = load_checkpoint(name_or_folder, dtype, device)
+        return cls(checkpoint, store, device_bytes, block_tokens, step_tokens)
+
+    def generate(self, prompts: "Iterable[Integers | str]", **options: Any) -> list[Result]:
+        """Complete each prompt, given as token ids or text. `options` are those of `Options`.
+
+        If any prompt is bad, none is started.
+        """
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise ValueError("prompts must be a list of prompts, even if there is only one")
+        generations = self._start({f"prompts[{i}]": p for i, p in enumerate(prompts)}, options)
+        try:
+            return [generation.result() for generation in generations]
+        except BaseException:
+            for generation in generations:
+                generation.cancel()
+            raise
+
+    def submit(self, prompt: "Integers | str", **options: Any) -> Generation:
+        """Start one prompt and return at once, to stream its tokens or to cancel it."""
+        return self._start({"prompt": prompt}, options)[0]
+
+    def close(self) -> None:
+        """Cancel unfinished requests, wait for saves, and free the model. The store stays open."""
+        loop, self._loop = self._loop, None
+        if loop is not None:
+            atexit.unregister(self.close)
+            loop.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start(
+        self, prompts: "dict[str, Integers | str]", given: dict[str, Any]
+    ) -> list[Generation]:
+        if (loop := self._loop) is None:
+            raise Error("the decoder is closed")
+        options = Options(**given)
+        if options.stop_strings and self.tokenizer is None:
+            raise ValueError("stop needs a tokenizer, and this model has none")
+        requests = [self._request(loop, name, prompt, options) for name, prompt in prompts.items()]
+        loop.add(requests)
+        return [request.generation for request in requests]
+
+    def _request(
+        self, loop: Loop, name: str, prompt: "Integers | str", options: Options
+    ) -> Request:
+        tokens = self._tokens(name, prompt)
+        stop_ids = frozenset(
+            map(int, () if options.stop_token_ids is None else options.stop_token_ids)
+        )
+        return Request(
+            BlockTable(self._identity.namespaces(options.salt, None)[0], tokens),
+            options,
+            self._max_tokens(name, len(tokens), options.max_tokens),
+            stop_ids if options.ignore_eos else stop_ids | self._eos_token_ids,
+            Sampler(options),
+            None if self.tokenizer is None else TextStream(self.tokenizer, options.stop_strings),
+            Generation(loop.wake),
+        )
+
+    def _tokens(self, name: str, prompt: "Integers | str") -> list[int]:
+        if isinstance(prompt, str):
+            if self.tokenizer is None:
+                raise ValueError(f"{name} is text, but this model has no tokenizer")
+            return self._tokens(name, list(self.tokenizer.encode(prompt)))
+        tokens: list[int] = index_array(prompt, name, self._vocabulary).tolist()
+        if not tokens:
+            raise ValueError(f"{name} is empty")
+        if len(tokens) > self.context_tokens:
+            raise ValueError(
+                f"{name} has {len(tokens)} tokens, past the context length of {self.context_tokens}"
+            )
+        return tokens
+
+    def _max_tokens(self, name: str, prompt_tokens: int, asked: int | None) -> int:
+        """The last token is sampled but not computed, so it needs no position and no block."""
+        in_context = self.context_tokens - prompt_tokens + 1
+        on_device = self._device_tokens - prompt_tokens + 1
+        count = min(in_context, max(on_device, 1) if asked is None else asked)
+        if count > on_device:
+            raise ValueError(
+                f"{name} and max_tokens need room for {prompt_tokens + count - 1} tokens, "
+                f"but device_size holds only {self._device_tokens}"
+            )
+        return count

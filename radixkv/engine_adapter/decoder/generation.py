@@ -1,0 +1,82 @@
+"""A request as its caller sees it."""
+
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from radixkv.core.errors import Error
+from radixkv.core.hit import Hit
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    text: str
+    """The text that this token completes: never part of a character or of a stop string."""
+    logprob: float | None = None
+    top_logprobs: dict[int, float] | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    tokens: list[Token]
+    finish_reason: FinishReason
+    cached: Hit
+    """The prompt tokens that were not computed. A request that was preempted counts once."""
+    first_token_s: float | None
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [token.id for token in self.tokens]
+
+    @property
+    def text(self) -> str:
+        return "".join(token.text for token in self.tokens)
+
+
+class Generation:
+    """Iterate for tokens as they come, or wait for `result`. Safe across threads."""
+
+    def __init__(self, wake_decoder: Callable[[], None]) -> None:
+        self.cancelled = False
+        self.tokens: list[Token] = []
+        self._wake_decoder = wake_decoder
+        self._changed = threading.Condition()
+        self._outcome: Result | Exception | None = None
+
+    def __iter__(self) -> Iterator[Token]:
+        seen = 0
+        while token := self._wait_for_token(seen):
+            yield token
+            seen += 1
+        self.result()  # Raises, if the request failed.
+
+    def result(self, timeout_s: float | None = None) -> Result:
+        with self._changed:
+            outcome = self._changed.wait_for(lambda: self._outcome, timeout_s)
+        if outcome is None:
+            raise TimeoutError(f"the request did not finish in {timeout_s} s")
+        if isinstance(outcome, Exception):
+            raise Error(f"the request failed: {outcome}") from outcome
+        return outcome
+
+    def cancel(self) -> None:
+        """End the request at the next step. Its result has the tokens generated until then."""
+        self.cancelled = True
+        self._wake_decoder()
+
+    def publish(self, token: Token | None, outcome: Result | Exception | None = None) -> None:
+        """For the decoder alone."""
+        with self._changed:
+            if token is not None:
+                self.tokens.append(token)
+            self._outcome = self._outcome or outcome
+            self._changed.notify_all()
+
+    def _wait_for_token(self, index: int) -> Token | None:
+        with self._changed:
+            self._changed.wait_for(lambda: index < len(self.tokens) or self._outcome)
+            return self.tokens[index] if index < len(self.tokens) else None

@@ -1,0 +1,107 @@
+"""The thread that steps the model."""
+
+import logging
+import threading
+
+from radixkv.core.errors import Error
+from radixkv.engine_adapter.decoder.device_tier import DeviceTier
+from radixkv.engine_adapter.decoder.request import Request
+from radixkv.engine_adapter.decoder.runner import Runner
+from radixkv.engine_adapter.decoder.scheduler import Chunk, Scheduler
+from radixkv.engine_adapter.decoder.transfers import Transfers
+from radixkv.tiers.cache import Cache
+
+DEADLINE_POLL_S = 0.05
+
+logger = logging.getLogger(__name__)
+
+
+class Loop:
+    """It alone touches the scheduler. Other threads only add requests and set flags."""
+
+    def __init__(self, runner: Runner, cache: Cache | None, step_tokens: int) -> None:
+        self.runner = runner
+        self.device = DeviceTier(runner.blocks)
+        self._woken = threading.Event()
+        self.wake = self._woken.set
+        self._transfers = Transfers(cache, self.device, self.wake)
+        self._scheduler = Scheduler(self.device, self._transfers, step_tokens)
+        self._lock = threading.Lock()
+        self._arrivals: list[Request] = []
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, name="radixkv-decoder", daemon=True)
+        self._thread.start()
+
+    def add(self, requests: list[Request]) -> None:
+        with self._lock:
+            if self._closed or not self._thread.is_alive():
+                raise Error("the decoder is closed")
+            self._arrivals += requests
+        self.wake()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        self.wake()
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while self._turn():
+                pass
+        except Exception as error:
+            logger.exception("the decoder has stopped")
+            with self._lock:
+                self._closed = True
+            for request in (*self._unfinished(), *self._arrivals):
+                request.generation.publish(None, error)
+
+    def _turn(self) -> bool:
+        """Run a step, or wait for something to happen. False once there will be no more."""
+        self._woken.clear()
+        with self._lock:
+            self._scheduler.waiting += self._arrivals
+            self._arrivals, closed = [], self._closed
+        if closed:
+            for request in self._unfinished():
+                request.generation.cancelled = True
+        if chunks := self._scheduler.plan():
+            self._step(chunks)
+        elif closed and not self._transfers.busy:
+            return False
+        else:
+            self._woken.wait(DEADLINE_POLL_S if self._transfers.busy else None)
+        return True
+
+    def _step(self, chunks: list[Chunk]) -> None:
+        tokens = [
+            t for request, span in chunks for t in request.table.tokens[span.start : span.stop]
+        ]
+        try:
+            logits = self.runner.step([chunk.span for chunk in chunks], tokens)
+        except Exception as error:
+            for request, _ in chunks:
+                self._fail(request, error)
+            return
+        for chunk, row in zip(chunks, logits, strict=True):
+            self._scheduler.computed(chunk)
+            request = chunk.request
+            if request.table.computed < len(request.table.tokens):
+                continue
+            try:
+                token, reason = request.extend(row)
+            except Exception as error:
+                self._fail(request, error)
+                continue
+            if reason is None:
+                request.generation.publish(token)
+            else:
+                self._scheduler.remove(request)  # First, so that a flush after it finds its save.
+                request.finish(reason, token)
+
+    def _fail(self, request: Request, error: Exception) -> None:
+        self._scheduler.remove(request)
+        request.generation.publish(None, error)
+
+    def _unfinished(self) -> list[Request]:
+        return [*self._scheduler.running, *self._scheduler.waiting]

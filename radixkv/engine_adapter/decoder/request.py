@@ -1,0 +1,56 @@
+"""A request as the decoder sees it."""
+
+import time
+from dataclasses import dataclass, field
+
+import torch
+
+from radixkv.core.hit import Hit
+from radixkv.engine_adapter.decoder.device_tier import BlockTable
+from radixkv.engine_adapter.decoder.generation import FinishReason, Generation, Result, Token
+from radixkv.engine_adapter.decoder.options import Options
+from radixkv.engine_adapter.decoder.sampling import Sampler
+from radixkv.engine_adapter.decoder.text import TextStream
+
+
+@dataclass(eq=False, repr=False)
+class Request:
+    table: BlockTable
+    options: Options
+    max_tokens: int
+    stop_token_ids: frozenset[int]
+    sampler: Sampler
+    text: TextStream | None
+    generation: Generation
+    submitted_at: float = field(default_factory=time.monotonic)
+    first_token_s: float | None = None
+    reused_blocks: dict[str, int] = field(default_factory=dict)
+    """By tier, at its latest admission."""
+    cached: Hit | None = None
+    """Fixed when it first runs, so that resuming does not count as a hit."""
+    may_load: bool = True
+    saved_blocks: int = 0
+
+    def extend(self, logits: torch.Tensor) -> tuple[Token, FinishReason | None]:
+        """Choose the next token, and say whether it is the last."""
+        token_id = self.sampler.choose(logits)
+        self.table.tokens.append(token_id)
+        if self.first_token_s is None:
+            self.first_token_s = time.monotonic() - self.submitted_at
+
+        reason: FinishReason | None = None
+        if token_id in self.stop_token_ids:
+            reason = "stop"
+        elif len(self.generation.tokens) + 1 == self.max_tokens:
+            reason = "length"
+        text = ""
+        if self.text is not None:
+            text = self.text.push([] if reason == "stop" else [token_id], last=reason is not None)
+            reason = "stop" if self.text.stopped else reason
+        return Token(token_id, text, *self.sampler.logprobs(logits, token_id)), reason
+
+    def finish(self, reason: FinishReason, last: Token | None = None) -> None:
+        tokens = [*self.generation.tokens, *([last] if last else [])]
+        self.generation.publish(
+            last, Result(tokens, reason, self.cached or Hit(), self.first_token_s)
+        )

@@ -1,0 +1,112 @@
+"""Decides what each step computes: admission, chunking and preemption."""
+
+from collections import deque
+from typing import NamedTuple
+
+from radixkv.core.hit import Hit
+from radixkv.engine_adapter.decoder.attention import Span
+from radixkv.engine_adapter.decoder.device_tier import BlockTable, DeviceTier
+from radixkv.engine_adapter.decoder.request import Request
+from radixkv.engine_adapter.decoder.transfers import Transfers
+
+
+class Chunk(NamedTuple):
+    request: Request
+    span: Span
+
+
+class Scheduler:
+    """First come, first served. The oldest request is never preempted, so all of them finish."""
+
+    def __init__(self, device: DeviceTier, transfers: Transfers, step_tokens: int) -> None:
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []
+        """Oldest first, including those whose loads are in flight."""
+        self._device, self._transfers, self._step_tokens = device, transfers, step_tokens
+
+    def plan(self) -> list[Chunk]:
+        for request in [r for r in (*self.running, *self.waiting) if r.generation.cancelled]:
+            self.remove(request)
+            request.finish("cancelled")
+        for request in self._transfers.poll():
+            request.may_load = False
+            self._requeue(request)
+        if self._make_room():
+            self._admit()
+        return self._pack()
+
+    def computed(self, chunk: Chunk) -> None:
+        """Record that a chunk's KV is in the pool."""
+        request, span = chunk
+        request.table.computed = span.stop
+        self._device.commit(request.table)
+        if span.stop == len(request.table.tokens) and not request.generation.tokens:
+            self._transfers.start_save(request)  # The prompt now, and the answer when it ends.
+
+    def remove(self, request: Request) -> None:
+        """Free a request's blocks, leaving what it computed in the cache."""
+        if request in self.running:
+            self.running.remove(request)
+            self._transfers.abandon_load(request)
+            self._transfers.start_save(request)
+            self._device.close(request.table)
+        elif request in self.waiting:
+            self.waiting.remove(request)
+
+    def _requeue(self, request: Request) -> None:
+        self.remove(request)
+        self.waiting.appendleft(request)
+
+    def _make_room(self) -> bool:
+        """Give each running request a block for its next token. False if one has to sit out."""
+        for request in self.running:  # Preemption shortens the list, but only behind this one.
+            while request.table.missing and not self._device.grow(request.table):
+                if self._transfers.reclaim() or self.running[-1] is request:
+                    return False
+                self._requeue(self.running[-1])
+        return True
+
+    def _admit(self) -> None:
+        for request in list(self.waiting):
+            if len(self.running) >= self._step_tokens:
+                return
+            if self._is_coming(request.table):
+                continue
+            # A spare block for each running request, or the next step would preempt this one.
+            if not self._device.open(request.table, spare=len(self.running)):
+                self._transfers.reclaim()
+                return
+            self.waiting.remove(request)
+            self.running.append(request)
+            request.reused_blocks = {"device": request.table.shared}
+            self._transfers.start_load(request)
+
+    def _is_coming(self, table: BlockTable) -> bool:
+        """Whether a running request is about to compute or load this table's next block."""
+        cached = self._device.match(table)
+        if cached == table.reusable:
+            return False
+        wanted = table.key(cached + 1)
+        return any(
+            other.shared <= cached
+            and other.namespace == table.namespace
+            and other.key(cached + 1) == wanted
+            for other in (request.table for request in self.running)
+        )
+
+    def _pack(self) -> list[Chunk]:
+        """Decoding goes first, so that a long prompt does not hold up answers in progress."""
+        ready = [r for r in self.running if r not in self._transfers.loads and not r.table.missing]
+        ready.sort(key=lambda request: len(request.table.tokens) - request.table.computed > 1)
+        chunks, budget = [], self._step_tokens
+        for request in ready:
+            table = request.table
+            if not (count := min(len(table.tokens) - table.computed, budget)):
+                break
+            if request.cached is None:
+                request.cached = Hit.of_blocks(request.reused_blocks, table.block_tokens)
+            chunks.append(
+                Chunk(request, Span(table.computed, table.computed + count, table.blocks))
+            )
+            budget -= count
+        return chunks

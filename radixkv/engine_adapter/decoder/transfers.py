@@ -1,0 +1,128 @@
+"""The decoder's loads and saves in flight. Whatever goes wrong in the store ends as a miss."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from radixkv.core.arguments import TOKEN_DTYPE
+from radixkv.core.hit import Hit
+from radixkv.engine_adapter.decoder.device_tier import DeviceTier
+from radixkv.engine_adapter.decoder.request import Request
+from radixkv.tiers.cache import Cache
+from radixkv.tiers.calls import Transfer
+
+LOAD_GRACE_S = 2.0
+SLOWEST_LOAD_BYTES_PER_S = 50e6
+"""A load is late after the grace period plus the time that it would take at this speed."""
+SAVE_GRACE_S = 0.5
+"""How long a save may wait for the disk while holding blocks that a request needs."""
+
+logger = logging.getLogger(__name__)
+
+
+class _Load(NamedTuple):
+    transfer: Transfer[Hit]
+    late_at: float
+
+
+class _Hold(NamedTuple):
+    """Blocks that no request owns, but that a copy is still touching."""
+
+    transfer: Transfer[Any]
+    hurry_at: float
+    release: Callable[[], None]
+
+
+class Transfers:
+    def __init__(self, cache: Cache | None, device: DeviceTier, wake: Callable[[], None]) -> None:
+        self.loads: dict[Request, _Load] = {}
+        self._cache, self._device, self._wake = cache, device, wake
+        self._holds: list[_Hold] = []
+        self._last_warning = ""
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.loads or self._holds)
+
+    def start_load(self, request: Request) -> None:
+        """Fetch what the store has beyond the request's device hit, if anything."""
+        table, salt = request.table, request.options.salt
+        if self._cache is None or not request.may_load or table.shared == table.reusable:
+            return
+        tokens = np.frombuffer(table.key(table.reusable), TOKEN_DTYPE)
+        try:
+            stored = self._cache.lookup(tokens, salt).tokens
+            blocks = table.blocks[table.shared : stored // table.block_tokens]
+            if not blocks:
+                return
+            transfer = self._cache.start_load(tokens[:stored], blocks, salt, start=table.shared)
+        except Exception as error:
+            self._warn(error)
+            return
+        allowed_s = (
+            LOAD_GRACE_S + len(blocks) * table.namespace.block_bytes / SLOWEST_LOAD_BYTES_PER_S
+        )
+        self.loads[request] = _Load(transfer, time.monotonic() + allowed_s)
+        transfer.future.add_done_callback(lambda _: self._wake())
+
+    def start_save(self, request: Request) -> None:
+        """Save the request's full blocks. For those already stored, this refreshes their use."""
+        table = request.table
+        if self._cache is None or table.shared <= request.saved_blocks:
+            return
+        request.saved_blocks = table.shared
+        tokens = np.frombuffer(table.key(table.shared), TOKEN_DTYPE)
+        try:
+            transfer = self._cache.start_save(tokens, table.blocks, request.options.salt)
+        except Exception as error:
+            self._warn(error)
+            return
+        pin = self._device.pin(table)
+        hurry_at = time.monotonic() + SAVE_GRACE_S
+        self._holds.append(_Hold(transfer, hurry_at, lambda: self._device.tree.unpin(pin)))
+        transfer.future.add_done_callback(lambda _: self._wake())
+
+    def poll(self) -> list[Request]:
+        """Take in the transfers that have ended, and return the requests whose loads are late."""
+        for hold in [hold for hold in self._holds if hold.transfer.future.done()]:
+            self._holds.remove(hold)
+            self._outcome(hold.transfer)
+            hold.release()
+        for request in [r for r, load in self.loads.items() if load.transfer.future.done()]:
+            hit, table = self._outcome(self.loads.pop(request).transfer) or Hit(), request.table
+            request.reused_blocks |= {t: n // table.block_tokens for t, n in hit.by_tier.items()}
+            table.computed += hit.tokens
+            self._device.commit(table)
+        now = time.monotonic()
+        return [request for request, load in self.loads.items() if load.late_at < now]
+
+    def abandon_load(self, request: Request) -> None:
+        """Giving up does not stop a copy, so its blocks stay out of use until it has ended."""
+        if (load := self.loads.pop(request, None)) is not None:
+            table = request.table
+            blocks, table.blocks = table.blocks[table.shared :], table.blocks[: table.shared]
+            load.transfer.hurry.set()
+            self._holds.append(_Hold(load.transfer, 0.0, lambda: self._device.release(blocks)))
+
+    def reclaim(self) -> bool:
+        """Press for the blocks that copies are holding, and say whether there are any."""
+        now = time.monotonic()
+        for hold in self._holds:
+            if hold.hurry_at < now:
+                hold.transfer.hurry.set()
+        return bool(self._holds)
+
+    def _outcome(self, transfer: Transfer[Any]) -> Any:
+        try:
+            return transfer.future.result()
+        except Exception as error:
+            self._warn(error)
+            return None
+
+    def _warn(self, error: Exception) -> None:
+        if repr(error) != self._last_warning:
+            self._last_warning = repr(error)
+            logger.warning("going on without the store: %r", error)

@@ -1,0 +1,86 @@
+"""Names a model by what it computes with, so that other weights under the same name miss."""
+
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+
+import torch
+import transformers
+
+from radixkv.core.namespace import digest
+
+MAX_REMEMBERED = 256
+SETTLE_NS = 2 * 10**9
+"""The coarsest tick of file times. A file changed more recently could change again unnoticed."""
+
+_MODEL_FILES = (".safetensors", ".bin", ".json")
+_INCIDENTAL_CONFIG = ("_name_or_path", "transformers_version")
+
+
+def fingerprint(model: transformers.PreTrainedModel, folder: Path | None, loaded_at_ns: int) -> str:
+    """Hash the config and the loaded tensors of a model that was read from `folder`.
+
+    The tensors' hash is remembered by the files' identity, size and times, provided that they had
+    stopped changing when loading began, at `loaded_at_ns`.
+    """
+    config = {k: v for k, v in model.config.to_dict().items() if k not in _INCIDENTAL_CONFIG}
+    settings = json.dumps(config, sort_keys=True, default=str)
+    files = _describe_files(folder, loaded_at_ns) if folder else None
+    if files is None:
+        return digest(settings, hash_weights(model)).hex()
+    memo = _memo_folder() / digest(files, settings, transformers.__version__).hex()
+    weights = _recall(memo)
+    if weights is None:
+        weights = hash_weights(model)
+        _remember(memo, weights)
+    return digest(settings, weights).hex()
+
+
+def hash_weights(model: torch.nn.Module) -> bytes:
+    def hash_tensor(item: tuple[str, torch.Tensor]) -> bytes:
+        name, tensor = item
+        data = tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+        return digest(name, f"{tensor.dtype}{list(tensor.shape)}", sha256(data).digest())
+
+    with ThreadPoolExecutor() as threads:
+        return digest(*threads.map(hash_tensor, sorted(model.state_dict().items())))
+
+
+def _describe_files(folder: Path, loaded_at_ns: int) -> str | None:
+    files = []
+    try:
+        for path in sorted(path for path in folder.rglob("*") if path.suffix in _MODEL_FILES):
+            stat = path.stat()
+            # The change time as well, since a copy can preserve the modification time.
+            if stat.st_ctime_ns > loaded_at_ns - SETTLE_NS:
+                return None
+            times = (stat.st_mtime_ns, stat.st_ctime_ns)
+            files.append((str(path), stat.st_dev, stat.st_ino, stat.st_size, *times))
+    except OSError:
+        return None
+    return json.dumps(files)
+
+
+def _memo_folder() -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    return Path(cache, "radixkv", "fingerprints")
+
+
+def _recall(memo: Path) -> bytes | None:
+    try:
+        weights = memo.read_bytes()
+    except OSError:
+        return None
+    return weights[:32] if weights[32:] == digest(weights[:32]) else None
+
+
+def _remember(memo: Path, weights: bytes) -> None:
+    with suppress(OSError):  # Without a memo, the next start is only slower.
+        memo.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        memo.write_bytes(weights + digest(weights))
+        memos = sorted(memo.parent.iterdir(), key=lambda path: path.stat().st_mtime_ns)
+        for old in memos[:-MAX_REMEMBERED]:
+            old.unlink()

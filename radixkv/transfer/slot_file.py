@@ -17,7 +17,9 @@ _MAX_BUFFERS = os.sysconf("SC_IOV_MAX")
 
 def checksum(digest: bytes, block: Bytes) -> int:
     """It covers the block's digest too, so a stale or misplaced block fails like a damaged one."""
-    return xxhash.xxh3_64_intdigest(block.data, seed=xxhash.xxh3_64_intdigest(digest))
+    hasher = xxhash.xxh3_64(seed=xxhash.xxh3_64_intdigest(digest))
+    hasher.update(block.data)  # Before xxhash 4, the one-call form holds the GIL.
+    return hasher.intdigest()
 
 
 class SlotFile:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+
+from radixkv.engine_adapter.decoder.kernels import CausalMask, attention
 
 ATTENTION_NAME = "radixkv"
 
@@ -25,7 +26,7 @@ class _View(NamedTuple):
     blocks: Tensor
     tokens: slice
     """Which of the tokens in `blocks`."""
-    mask: Tensor | None
+    mask: CausalMask
 
 
 class PagedStep(transformers.Cache):
@@ -80,7 +81,7 @@ class PagedStep(transformers.Cache):
             kv = torch.index_select(self._pool[layer], 0, blocks, out=self._gathered[: len(blocks)])
             kv = kv.flatten(0, 1)[tokens].transpose(0, 1)[:, None]
             key, value = (kv, kv) if self._latent else kv.chunk(2, dim=-1)
-            outputs.append(_attention(part, key, value, mask, scale, softcap))
+            outputs.append(attention(part, key, value, mask, scale, softcap))
         return torch.cat(outputs, dim=2).flatten(0, 1)
 
     def _view(self, span: Span, window: int | None) -> _View:
@@ -88,31 +89,7 @@ class PagedStep(transformers.Cache):
         first = max(span.start - window + 1, 0) if window else 0
         blocks = torch.tensor(span.blocks[first // size : -(-span.stop // size)], device=device)
         tokens = slice(first % size, first % size + span.stop - first)
-        if span.stop - span.start == 1:
-            return _View(blocks, tokens, None)
-        queries = torch.arange(span.start, span.stop, device=device)[:, None]
-        keys = torch.arange(first, span.stop, device=device)
-        hidden = (keys > queries) | (keys <= queries - window) if window else keys > queries
-        mask = self._pool.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-        return _View(blocks, tokens, mask)
-
-
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    scale: float,
-    softcap: float | None,
-) -> Tensor:
-    """All are [KV head, group, token, width], with a group of one for `key` and `value`."""
-    if softcap is None:
-        key, value = (part.expand(-1, query.shape[1], -1, -1) for part in (key, value))
-        return scaled_dot_product_attention(query, key, value, mask, scale=scale)
-    scores = torch.tanh(query @ key.mT * (scale / softcap)) * softcap
-    if mask is not None:
-        scores += mask
-    return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+        return _View(blocks, tokens, CausalMask(span.stop - span.start, span.stop - first, window))
 
 
 def _paged_attention(

@@ -1,7 +1,8 @@
 """Loads a model, its tokenizer and its fingerprint from a hub name or a folder."""
 
-import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,30 +35,48 @@ class Checkpoint:
 
 
 def load_checkpoint(
-    name_or_folder: str | os.PathLike[str],
-    dtype: str | torch.dtype,
-    device: str | torch.device | None,
+    name: str, dtype: str | torch.dtype, device: str | torch.device | None
 ) -> Checkpoint:
     target = _choose_device(device)
-    weights_dtype = _choose_dtype(dtype, target)
-    name, began_ns = os.path.expanduser(name_or_folder), time.time_ns()  # noqa: PTH111
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        check_supported(config)
+    weights_dtype, began_ns = _choose_dtype(dtype, target), time.time_ns()
+    load_config(name)
+    with _loading(name):
         folder = _folder_of(name)
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             name, dtype=weights_dtype, attn_implementation=ATTENTION_NAME, output_loading_info=True
         )
-        has_tokenizer = any(_find(name, file) for file in _TOKENIZER_FILES)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name) if has_tokenizer else None
         unmoved = _folder_of(name) == folder  # A hub name can move to a new revision meanwhile.
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        raise ModelError(f"cannot load the model {name!r}: {error}") from error
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise ModelError(f"{name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
     identity = fingerprint(model, folder if unmoved else None, began_ns)
-    return Checkpoint(model.to(target).eval(), tokenizer, identity)
+    return Checkpoint(model.to(target).eval(), load_tokenizer(name), identity)
+
+
+def load_config(name: str) -> transformers.PreTrainedConfig:
+    """Refuses a model that cannot be served, before any of its weights are fetched."""
+    with _loading(name):
+        config: transformers.PreTrainedConfig = transformers.AutoConfig.from_pretrained(
+            name, trust_remote_code=False
+        )
+    check_supported(config)
+    return config
+
+
+def load_tokenizer(name: str) -> transformers.PreTrainedTokenizerBase | None:
+    with _loading(name):
+        # Given no files, transformers makes up an empty tokenizer.
+        if not any(_find(name, file) for file in _TOKENIZER_FILES):
+            return None
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise ModelError(f"cannot load the model {name!r}: {error}") from error
 
 
 def _folder_of(name: str) -> Path | None:

@@ -64,7 +64,7 @@ class Decoder:
         *,
         device: str | torch.device | None = None,
         block_tokens: int = 16,
-        step_tokens: int = 512,
+        step_tokens: int = 768,  # From this many queries, torch's CPU attention uses larger tiles.
     ) -> Self:
         """Load a Hugging Face model. Raises `ModelError` if it cannot be served exactly.
 
@@ -76,7 +76,7 @@ class Decoder:
         step_tokens = whole_number(step_tokens, "step_tokens", minimum=1)
         if store is not None and not hasattr(store, "attach"):
             raise ValueError(f"store must come from radixkv.open, not be {store!r}")
-        checkpoint = load_checkpoint(name_or_folder, dtype, device)
+        checkpoint = load_checkpoint(os.fspath(name_or_folder), dtype, device)
         return cls(checkpoint, store, device_bytes, block_tokens, step_tokens)
 
     def generate(self, prompts: "Iterable[Integers | str]", **options: Any) -> list[Result]:

@@ -1,0 +1,31 @@
+"""The `radixkv` command. Each subcommand is a module that imports torch only when it runs."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from radixkv.cli import demo
+from radixkv.core.errors import Error
+
+COMMANDS = {"demo": demo}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="radixkv", description="A prefix cache and tiered KV store for LLM inference."
+    )
+    parser.add_argument("--version", action="version", version=f"radixkv {version('radixkv')}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in COMMANDS.items():
+        summary = module.__doc__
+        module.add_arguments(commands.add_parser(name, help=summary, description=summary))
+    arguments = parser.parse_args(argv)
+    try:
+        status: int = COMMANDS[arguments.command].run(arguments)
+    except (Error, ValueError) as error:
+        print(f"radixkv {arguments.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return status

@@ -1,0 +1,145 @@
+"""Takes each turn of the chats from another tier, and then again with nothing cached."""
+
+import multiprocessing
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from statistics import median
+
+import transformers
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from radixkv.cli.demo.chats import ANSWER_TOKENS, CHAT_TOKENS, QUESTIONS, Chat
+from radixkv.engine_adapter.decoder.checkpoint import load_config, load_tokenizer
+from radixkv.engine_adapter.decoder.decoder import Decoder
+from radixkv.engine_adapter.decoder.families import kv_shape
+from radixkv.engine_adapter.decoder.generation import Result
+from radixkv.tiers import store as stores
+
+TIERS = ("device", "host", "disk")
+MAX_DOCUMENT_TOKENS = 8192
+"""Every turn is also run uncached, which would take too long on more than this."""
+
+console = Console(markup=False, highlight=False, emoji=False)
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    folder: str
+    tier_bytes: int
+
+    def open_store(self) -> stores.Store:
+        return stores.open(self.tier_bytes, self.folder, self.tier_bytes)
+
+    def open_decoder(self, store: stores.Store | None) -> Decoder:
+        transformers.logging.disable_progress_bar()
+        # In half precision, rounding alone can change an answer.
+        return Decoder.from_pretrained(self.model, store, self.tier_bytes, "float32")
+
+
+@dataclass(frozen=True)
+class Turn:
+    source: str
+    prompts: list[list[int]]
+    results: list[Result]
+
+
+def tour(model: str, document: str) -> None:
+    config, tokenizer = load_config(model), load_tokenizer(model)
+    if tokenizer is None:
+        raise ValueError(f"{model} has no tokenizer, so it cannot chat")
+    document, length = _shorten(document, tokenizer, config.max_position_embeddings)
+    chats = [Chat(document, questions) for questions in QUESTIONS]
+    console.print(f"{len(chats)} chats at once, about one document of {length} tokens.")
+    shape, turns = kv_shape(config), []
+    token_bytes = shape.layers * shape.heads * shape.width * 4
+
+    def begin(number: int, story: str) -> list[list[int]]:
+        console.print(f"\nTurn {number}: {story}", style="bold")
+        return [chat.next_prompt(tokenizer) for chat in chats]
+
+    def end(source: str, prompts: list[list[int]], results: list[Result]) -> None:
+        turns.append(Turn(source, prompts, results))
+        for chat, result in zip(chats, results, strict=True):
+            console.print(f"  {chat.next_question} {result.text.strip()!r}", soft_wrap=True)
+            chat.answers.append(result.text)
+
+    with tempfile.TemporaryDirectory(prefix="radixkv-demo-") as folder:
+        setup = Setup(model, folder, len(chats) * (length + CHAT_TOKENS) * token_bytes)
+        with setup.open_store() as store:
+            with setup.open_decoder(store) as decoder:
+                prompts = begin(1, "nothing is cached; one chat computes the document for all")
+                end("cold", prompts, _answer(decoder, prompts))
+                prompts = begin(2, "the chats are still on the device")
+                end("device", prompts, _answer(decoder, prompts))
+            prompts = begin(3, "a new decoder finds them in host RAM")
+            with setup.open_decoder(store) as decoder:
+                end("host", prompts, _answer(decoder, prompts))
+        prompts = begin(4, "a new process finds them on disk")
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            end("disk", prompts, process.submit(_answer_after_restart, setup, prompts).result())
+    console.print(_table(turns, _answer_uncached(setup, turns)))
+
+
+def _shorten(
+    document: str, tokenizer: transformers.PreTrainedTokenizerBase, context_tokens: int
+) -> tuple[str, int]:
+    room = min(context_tokens - CHAT_TOKENS, MAX_DOCUMENT_TOKENS)
+    if room <= 0:
+        raise ValueError(f"the model's context of {context_tokens} tokens is too short for a chat")
+    tokens = tokenizer.encode(document, add_special_tokens=False, verbose=False)
+    if len(tokens) <= room:
+        return document, len(tokens)
+    console.print(f"The document has {len(tokens)} tokens. There is room for its first {room}.")
+    return str(tokenizer.decode(tokens[:room])), room
+
+
+def _answer(decoder: Decoder, prompts: list[list[int]]) -> list[Result]:
+    return decoder.generate(prompts, max_tokens=ANSWER_TOKENS)
+
+
+def _answer_after_restart(setup: Setup, prompts: list[list[int]]) -> list[Result]:
+    with setup.open_store() as store, setup.open_decoder(store) as decoder:
+        return _answer(decoder, prompts)
+
+
+def _answer_uncached(setup: Setup, turns: list[Turn]) -> list[list[Result]]:
+    console.print("\nThe same turns with nothing cached or shared, to compare", style="bold")
+    answers = []
+    with setup.open_decoder(None) as decoder:
+        for number, turn in enumerate(turns, 1):
+            console.print(f"  Turn {number} of {len(turns)}")
+            generations = [
+                decoder.submit(prompt, max_tokens=ANSWER_TOKENS, salt=f"{number}.{chat}")
+                for chat, prompt in enumerate(turn.prompts)
+            ]
+            answers.append([generation.result() for generation in generations])
+    console.print()
+    return answers
+
+
+def _table(turns: list[Turn], uncached: list[list[Result]]) -> Table:
+    table = Table(
+        "Turn",
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+        caption="Tokens are summed over the chats, and times are medians. "
+        "Once one chat has the document, the others share it on the device.",
+        caption_justify="left",
+    )
+    headings = ("Prompt\ntokens", *(f"From\n{tier}" for tier in TIERS), "First\ntoken")
+    for heading in (*headings, "With no\ncache", "Same\nanswers"):
+        table.add_column(heading, justify="right")
+    for number, (turn, plain) in enumerate(zip(turns, uncached, strict=True), 1):
+        reused = [sum(r.cached.by_tier.get(tier, 0) for r in turn.results) for tier in TIERS]
+        same = [r.token_ids for r in turn.results] == [r.token_ids for r in plain]
+        table.add_row(
+            f"{number} {turn.source}",
+            *map(str, (sum(map(len, turn.prompts)), *reused)),
+            *(f"{median(r.first_token_s or 0 for r in rs):.2f} s" for rs in (turn.results, plain)),
+            "yes" if same else "NO",
+        )
+    return table

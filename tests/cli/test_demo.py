@@ -1,0 +1,55 @@
+import re
+import subprocess
+import sys
+
+import pytest
+import transformers
+
+from radixkv.cli import main
+from tests.engine_adapter.models import save_model
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def radixkv(*arguments):
+    return subprocess.check_output([sys.executable, "-m", "radixkv", *arguments], text=True)
+
+
+def check_table(output):
+    rows = re.findall(r"\d (\w+) +(\d+) +(\d+) +(\d+) +(\d+) +\S+ s +\S+ s +(\w+)", output)
+    assert [row[0] for row in rows] == ["cold", "device", "host", "disk"]
+    for source, prompt, device, host, disk, same in rows:
+        assert same == "yes"
+        assert 0 < int(device) + int(host) + int(disk) < int(prompt)
+        assert (int(host) > 0, int(disk) > 0) == (source == "host", source == "disk")
+
+
+@pytest.mark.download
+def test_the_demo_hits_every_tier_on_the_real_model(tmp_path):
+    document = tmp_path / "notes.txt"
+    document.write_text("Water the [bold]ferns[/red] on Monday and the roses on Friday.\n" * 4)
+    check_table(radixkv("demo", "--document", document))
+
+
+@pytest.mark.download
+def test_a_model_without_a_chat_template_and_with_a_short_context(tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    tokenizer.chat_template = None
+    tokenizer.save_pretrained(save_model(tmp_path, vocab_size=len(tokenizer)))
+    output = radixkv("demo", "--model", tmp_path)
+    assert "There is room for its first 256." in output
+    check_table(output)
+
+
+def test_mistakes_get_a_message_and_no_traceback(tmp_path, capsys):
+    assert main(["demo", "--document", str(tmp_path / "absent")]) == 1
+    assert "absent: No such file" in capsys.readouterr().err
+    assert main(["demo", "--model", str(tmp_path)]) == 1
+    assert "cannot load the model" in capsys.readouterr().err
+
+
+def test_help_does_not_import_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "radixkv", "--help"]
+    run = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "demo" in run.stdout
+    assert not re.search(r"\| +(torch|transformers)$", run.stderr, re.MULTILINE)

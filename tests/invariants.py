@@ -2,7 +2,6 @@
 
 from itertools import pairwise
 
-from radixkv.core.slots import slot_alignment
 from radixkv.tiers.state.ledger import DISK, HOST
 from tests.helpers import wait_until
 
@@ -40,7 +39,7 @@ def check_ledger(ledger):
         for node in ledger.tree.nodes():
             size, slots = node.namespace.slot_bytes, node.slots[tier]
             offsets = slots["offset"] if tier == DISK else slots
-            assert not (offsets % slot_alignment(size)).any()
+            assert not (offsets % size).any()
             resident += [(at, at + size) for at in offsets.tolist()]
         holes, stats = ledger.allocators[tier].holes(), ledger.tiers[tier]
         assert all(a[1] < b[0] for a, b in pairwise(holes)), "holes were not merged"

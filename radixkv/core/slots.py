@@ -26,10 +26,6 @@ def slot_size(block_bytes: int) -> int:
     return sectors if sectors * 16 <= block_bytes * 17 else round_up(block_bytes, ELEMENT_BYTES)
 
 
-def slot_alignment(slot_bytes: int) -> int:
-    return ELEMENT_BYTES if slot_bytes % SECTOR_BYTES else SECTOR_BYTES
-
-
 def contiguous_runs(offsets: Offsets, step: int) -> list[slice]:
     """Cut `offsets` into the longest slices in which each is `step` after the one before."""
     if not len(offsets):

@@ -131,7 +131,7 @@ def test_models_of_different_block_sizes_share_each_tier(open_store):
         assert Engine(store, f"model {size}", block_bytes=size).load(prompt(seed, 9)) == {"disk": 9}
     assert 0.9 * disk < store.stats().disk.used_bytes <= disk
     big = Engine(store, "another", block_bytes=64 << 10)
-    assert big.save(prompt(0, 12)) == 12  # Three quarters of the disk, whoever had it before.
+    assert big.save(prompt(0, 16)) == 16  # All of the disk, whoever had it before.
     check_settled(store)
 
 

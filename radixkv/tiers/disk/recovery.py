@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from radixkv.core.namespace import Namespace, block_digest
-from radixkv.core.slots import DISK_SLOT, slot_alignment
+from radixkv.core.slots import DISK_SLOT
 from radixkv.radix.node import Run
 from radixkv.tiers.disk import records
 from radixkv.tiers.disk.folder import FORMAT_VERSION, refuse_newer
@@ -106,7 +106,7 @@ class Recovery:
         for chain in self._chains:
             starts.append(np.frombuffer(chain.slots, DISK_SLOT)["offset"])
             stops.append(starts[-1] + chain.namespace.slot_bytes)
-            if (starts[-1] % slot_alignment(chain.namespace.slot_bytes)).any():
+            if (starts[-1] % chain.namespace.slot_bytes).any():
                 raise DamagedIndex("a slot is misaligned")
         if (np.sort(np.concatenate(starts))[1:] < np.sort(np.concatenate(stops))[:-1]).any():
             raise DamagedIndex("two records claim the same slot")

@@ -6,11 +6,15 @@ from itertools import chain
 import numpy as np
 
 from radixkv.core.sizes import round_up
-from radixkv.core.slots import Offsets, contiguous_runs, slot_alignment
+from radixkv.core.slots import Offsets, contiguous_runs
 
 
 class Allocator:
-    """Keeps free space as merged holes, and hands out slots in as few runs as it can."""
+    """Keeps free space as merged holes, and hands out slots in as few runs as it can.
+
+    A slot starts at a multiple of its own size. That aligns it for direct I/O, and leaves no gaps
+    between blocks of one size, whatever sizes came before.
+    """
 
     def __init__(self, capacity_bytes: int) -> None:
         self._stop_of: dict[int, int] = {}
@@ -23,7 +27,7 @@ class Allocator:
         runs = [np.empty(0, np.int64)]
         while count and (hole := self._choose(slot_bytes, count)):
             start, stop = hole
-            first = round_up(start, slot_alignment(slot_bytes))
+            first = round_up(start, slot_bytes)
             last = first + min(count, (stop - first) // slot_bytes) * slot_bytes
             self._remove(start, stop)
             self._add(start, first)
@@ -61,7 +65,7 @@ class Allocator:
         for length, start in chain(self._by_length[best : best + 1], reversed(self._by_length)):
             if length < slot_bytes:
                 break
-            if round_up(start, slot_alignment(slot_bytes)) + slot_bytes <= start + length:
+            if round_up(start, slot_bytes) + slot_bytes <= start + length:
                 return start, start + length
         return None
 

@@ -5,13 +5,26 @@ from typing import TYPE_CHECKING
 
 from radixkv.core.errors import DiskError, Error, ModelError
 from radixkv.core.hit import Hit
+from radixkv.core.namespace import Identity
 from radixkv.tiers.cache import Cache
+from radixkv.tiers.index import Index
 from radixkv.tiers.store import Store, open
 
 if TYPE_CHECKING:
     from radixkv.engine_adapter.decoder.decoder import Decoder
 
-__all__ = ["Cache", "Decoder", "DiskError", "Error", "Hit", "ModelError", "Store", "open"]
+__all__ = [
+    "Cache",
+    "Decoder",
+    "DiskError",
+    "Error",
+    "Hit",
+    "Identity",
+    "Index",
+    "ModelError",
+    "Store",
+    "open",
+]
 
 
 def __getattr__(name: str) -> object:

@@ -27,7 +27,11 @@ def check_tree(tree):
         indexed += node.blocks * node.namespace.by_key
     assert sum(map(len, tree.keys._nodes.values())) <= indexed
     for tier, order in enumerate(tree._orders):
-        assert set(order._current) == {node for node in nodes if node.evictable(tier)}
+        leaves = {node for node in nodes if node.evictable(tier)}
+        orders = getattr(order, "_orders", {None: order})
+        assert not leaves or None in orders
+        for salt, each in orders.items():
+            assert set(each._current) == {n for n in leaves if salt in (None, n.namespace.salt)}
         assert all(pin.node is None or pin.node in nodes for pin in tree.pins[tier])
 
 
@@ -57,5 +61,5 @@ def check_settled(store):
         return not (stats.pins or stats.host.reserved_bytes or stats.disk.reserved_bytes)
 
     wait_until(settled)
-    with store._driver._changed:
-        check_ledger(store._driver._ledger)
+    with store._backend._machine.now() as ledger:
+        check_ledger(ledger)

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Sequence
 from contextlib import suppress
-from numbers import Integral
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -16,12 +16,19 @@ Integers: TypeAlias = "Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor"
 
 TOKEN_DTYPE = np.dtype("<u4")
 TOKEN_LIMIT = 2**32
+MAX_RETENTION_S = 3600
 
 
 def whole_number(value: object, name: str, *, minimum: int = 0) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}")
     return int(value)
+
+
+def retention_seconds(seconds: object) -> float:
+    if not (isinstance(seconds, Real) and 0 < float(seconds) <= MAX_RETENTION_S):
+        raise ValueError(f"seconds must be above 0 and at most {MAX_RETENTION_S}, not {seconds!r}")
+    return float(seconds)
 
 
 def index_array(values: Integers, name: str, limit: int = TOKEN_LIMIT) -> NDArray[np.uint32]:

@@ -6,10 +6,15 @@ from functools import lru_cache
 from hashlib import sha256
 from typing import NamedTuple
 
-from radixkv.core.arguments import TOKEN_DTYPE
+from radixkv.core.arguments import TOKEN_DTYPE, whole_number
 from radixkv.core.slots import slot_size
 
 Label = str | bytes | None
+
+MAX_LABEL_BYTES = 16 << 10
+MAX_KEY_BYTES = 16 << 20
+"""Bounds a prefix to 4,194,304 tokens."""
+MAX_RANKS = 256
 
 
 class Namespace(NamedTuple):
@@ -41,40 +46,88 @@ class Namespace(NamedTuple):
 
 @dataclass(frozen=True)
 class Identity:
-    """What an engine's KV depends on, apart from the request."""
+    """What an engine's KV depends on, apart from the request. Its fields are plain data."""
 
     model: str
     layout: str
     pages: str
+    """Stands for the dtype and shape of each page."""
     block_bytes: int
     block_tokens: int
     ranks: int = 1
 
-    def namespaces(self, salt: Label, adapter: Label, hash_bytes: int = 0) -> tuple[Namespace, ...]:
-        """Return a namespace for each rank. Keys are tokens, or hashes of `hash_bytes` each."""
-        for name, label in (("salt", salt), ("adapter", adapter)):
-            if not isinstance(label, Label):
-                raise ValueError(f"{name} must be text, bytes or None, not {type(label).__name__}")
-        return _namespaces(self, salt, adapter, hash_bytes)
+    def __post_init__(self) -> None:
+        for name in ("model", "layout", "pages"):
+            if not isinstance(text := getattr(self, name), str):
+                raise ValueError(f"{name} must be text, not {text!r}")
+            label_bytes(text, name)
+        if not self.model:
+            raise ValueError("model must name the weights, and is empty")
+        limits = {"block_bytes": 1 << 40, "block_tokens": 1 << 20, "ranks": MAX_RANKS}
+        for name, limit in limits.items():
+            if whole_number(getattr(self, name), name, minimum=1) > limit:
+                raise ValueError(f"{name} must be at most {limit}, not {getattr(self, name)}")
+
+    def scope(self, salt: Label = None, adapter: Label = None, hash_bytes: int = 0) -> "Scope":
+        """Keys in the scope are tokens, or else hashes of `hash_bytes` each."""
+        return _scope(self, label_bytes(salt, "salt"), label_bytes(adapter, "adapter"), hash_bytes)
 
 
-@lru_cache(maxsize=1024)
-def _namespaces(
-    identity: Identity, salt: Label, adapter: Label, hash_bytes: int
-) -> tuple[Namespace, ...]:
-    model, tenant = digest("model", identity.model), digest("salt", salt)
-    fields = (model, tenant, adapter, identity.layout, identity.pages, identity.block_tokens)
-    return tuple(
+class Scope(NamedTuple):
+    """An identity as one request uses it."""
+
+    identity: Identity
+    salt: bytes | None
+    adapter: bytes | None
+    hash_bytes: int
+    namespaces: tuple[Namespace, ...]
+    """One for each rank. They differ only in their digests."""
+
+
+class Prefix(NamedTuple):
+    """The keys of whole blocks, of which those from `start` on are to be moved."""
+
+    scope: Scope
+    key: bytes
+    start: int = 0
+
+    @property
+    def stop(self) -> int:
+        return self.scope.namespaces[0].blocks(self.key)
+
+    def head(self, blocks: int) -> bytes:
+        return self.scope.namespaces[0].head(self.key, blocks)
+
+
+@lru_cache(maxsize=512)
+def _scope(identity: Identity, salt: bytes | None, adapter: bytes | None, hash_bytes: int) -> Scope:
+    model, tenant = model_digest(identity.model), salt_digest(salt)
+    shape = (identity.layout, identity.pages, identity.block_bytes, identity.block_tokens)
+    namespaces = tuple(
         Namespace(
-            digest("namespace", *fields, hash_bytes, identity.ranks, rank),
+            digest("namespace", model, tenant, adapter, *shape, hash_bytes, identity.ranks, rank),
             model,
             tenant,
-            key_bytes=hash_bytes or identity.block_tokens * TOKEN_DTYPE.itemsize,
+            key_bytes=hash_bytes or int(identity.block_tokens) * TOKEN_DTYPE.itemsize,
             block_bytes=identity.block_bytes,
             by_key=hash_bytes > 0,
         )
         for rank in range(identity.ranks)
     )
+    return Scope(identity, salt, adapter, hash_bytes, namespaces)
+
+
+def label_bytes(label: Label, name: str) -> bytes | None:
+    if not isinstance(label, Label):
+        raise ValueError(f"{name} must be text, bytes or None, not {type(label).__name__}")
+    data = encode_text(label) if isinstance(label, str) else label
+    if data is not None and len(data) > MAX_LABEL_BYTES:
+        raise ValueError(f"{name} has {len(data)} bytes, past the limit of {MAX_LABEL_BYTES}")
+    return data
+
+
+def encode_text(text: str) -> bytes:
+    return text.encode("utf-8", "surrogatepass")  # JSON can carry half a surrogate pair.
 
 
 def digest(*fields: Label | int) -> bytes:
@@ -84,11 +137,17 @@ def digest(*fields: Label | int) -> bytes:
         if field is None:
             hasher.update(b"\xff" * 8)
         else:
-            data = (
-                field if isinstance(field, bytes) else str(field).encode("utf-8", "surrogatepass")
-            )
+            data = field if isinstance(field, bytes) else encode_text(str(field))
             hasher.update(len(data).to_bytes(8, "little") + data)
     return hasher.digest()
+
+
+def model_digest(model: Label) -> bytes:
+    return digest("model", model)
+
+
+def salt_digest(salt: Label) -> bytes:
+    return digest("salt", salt)
 
 
 def block_digest(parent: bytes, block_key: bytes) -> bytes:

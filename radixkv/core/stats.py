@@ -12,6 +12,7 @@ class TierStats:
     stored_blocks: int = 0
     """Blocks that have entered the tier since the store was opened."""
     evicted_blocks: int = 0
+    expired_blocks: int = 0
 
 
 @dataclass
@@ -21,7 +22,7 @@ class Faults:
     damaged_blocks: int = 0
     """Blocks that could not be read, failed their checksum or had lost their parent."""
     dropped_saves: int = 0
-    """Saves that gave up waiting for room, and so left out their tail."""
+    """Saves that gave up waiting for room or lost their client, and so left out their tail."""
     dropped_writes: int = 0
     """Runs of saved blocks that did not reach the disk."""
     write_errors: int = 0

@@ -1,6 +1,7 @@
 """Which leaf a tier gives up next."""
 
 import heapq
+from collections.abc import Callable
 from itertools import count
 from typing import Protocol
 
@@ -16,8 +17,8 @@ class EvictionOrder(Protocol):
     def withdraw(self, node: Node) -> None:
         """`node` may not be evicted. It need not have been offered."""
 
-    def first(self) -> Node | None:
-        """The leaf to shorten next. It stays on offer."""
+    def first(self, salt: bytes | None = None) -> Node | None:
+        """The leaf to shorten next, which stays on offer. Only `BySalt` can be given a salt."""
 
 
 class LeastRecentlyUsed:
@@ -41,10 +42,34 @@ class LeastRecentlyUsed:
     def withdraw(self, node: Node) -> None:
         self._current.pop(node, None)
 
-    def first(self) -> Node | None:
+    def first(self, salt: bytes | None = None) -> Node | None:
         while self._heap:
             entry = self._heap[0]
             if self._current.get(entry[2]) is entry:
                 return entry[2]
             heapq.heappop(self._heap)
         return None
+
+
+class BySalt:
+    """Keeps an order for each salt beside the overall one, so that a salt can evict its own."""
+
+    def __init__(self, new_order: Callable[[], EvictionOrder]) -> None:
+        self._new_order = new_order
+        self._orders: dict[bytes | None, EvictionOrder] = {}
+
+    def offer(self, leaf: Node) -> None:
+        for salt in (None, leaf.namespace.salt):
+            if salt not in self._orders:
+                self._orders[salt] = self._new_order()
+            self._orders[salt].offer(leaf)
+
+    def withdraw(self, node: Node) -> None:
+        for salt in (None, node.namespace.salt):
+            if order := self._orders.get(salt):
+                order.withdraw(node)
+                if order.first() is None:
+                    del self._orders[salt]
+
+    def first(self, salt: bytes | None = None) -> Node | None:
+        return self._orders[salt].first() if salt in self._orders else None

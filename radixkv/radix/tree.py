@@ -34,7 +34,8 @@ class PrefixTree:
         self._no_slots = [np.empty(0, tier.slot_dtype) for tier in tiers]
         self._tiers = range(len(tiers))
         self._roots: dict[Namespace, Node] = {}
-        self._clock = 0
+        self.clock = 0
+        """Stamps each use. Its owner may move it forward, to make it a time."""
 
     def match(self, namespace: Namespace, key: bytes) -> list[int]:
         """How many leading blocks of `key` each tier holds. Changes nothing."""
@@ -51,11 +52,11 @@ class PrefixTree:
         ]
         return np.concatenate(parts) if parts else self._no_slots[tier]
 
-    def touch(self, namespace: Namespace, key: bytes) -> None:
-        """Mark the known blocks of `key`, and no others, as just used."""
-        self._clock += 1
+    def touch(self, namespace: Namespace, key: bytes, until: int = 0) -> None:
+        """Mark the known blocks of `key`, and no others, as used now or until a later stamp."""
+        self.clock += 1
         for node in self._cut(namespace, key):
-            node.used = self._clock
+            node.used = max(node.used, self.clock, until)
             self._review(node)
             self._absorb_parent(node)
 
@@ -72,7 +73,7 @@ class PrefixTree:
             return run
         path = self._cut(namespace, key)
         if not path or path[-1].stop < run.stop:
-            path.append(self._grow(namespace, path, key, self._clock if used is None else used))
+            path.append(self._grow(namespace, path, key, self.clock if used is None else used))
         for node in path:
             if node.stop > depth:
                 held = node.slots[tier]
@@ -103,13 +104,18 @@ class PrefixTree:
         nodes = {node for pin in self.pins[tier] if pin.node for node in pin.node.lineage()}
         return sum(node.blocks for node in nodes)
 
-    def evict(self, tier: int, size_bytes: int) -> Run | None:
+    def evict(self, tier: int, size_bytes: int, salt: bytes | None = None) -> Run | None:
         """Take blocks worth up to about `size_bytes` from the tail of the tier's coldest leaf."""
-        leaf = self._orders[tier].first()
+        leaf = self._orders[tier].first(salt)
         if leaf is None:
             return None
         wanted = -(-size_bytes // leaf.namespace.slot_bytes)
         return self._shorten(leaf, tier, max(len(leaf.slots[tier]) - wanted, 0))
+
+    def expire(self, tier: int, used_before: int) -> Iterator[Run]:
+        """Take away the unpinned leaves that were last used before a stamp."""
+        while (leaf := self._orders[tier].first()) and leaf.used < used_before:
+            yield self._shorten(leaf, tier, 0)
 
     def drop(self, namespace: Namespace, key: bytes, tier: int) -> tuple[list[Run], list[Pin]]:
         """Remove the last block of `key`, and all that follows it, from `tier`, pinned or not.
@@ -129,6 +135,9 @@ class PrefixTree:
             self._trim(node)
         self._tidy(above[-1] if above else self._roots[namespace])
         return runs, pins
+
+    def first_blocks(self) -> list[tuple[Namespace, bytes]]:
+        return [(space, key) for space, root in self._roots.items() for key in root.children]
 
     def nodes(self) -> Iterator[Node]:
         """Every node, parents first. Roots, which hold no blocks, are included."""
@@ -169,7 +178,6 @@ class PrefixTree:
             namespace, parent, parent.stop, key[parent.stop * namespace.key_bytes :]
         )
         leaf.used = used
-        self._clock = max(self._clock, used)
         return leaf
 
     def _split(self, tail: Node, blocks: int) -> Node:

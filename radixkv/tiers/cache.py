@@ -1,8 +1,7 @@
 """One engine's pages, attached to a store."""
 
 import threading
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
@@ -11,10 +10,11 @@ import numpy as np
 
 from radixkv.core.arguments import Integers, index_array, whole_number
 from radixkv.core.hit import Hit
-from radixkv.core.namespace import Identity, Label, Namespace
-from radixkv.core.slots import Offsets
+from radixkv.core.namespace import Identity, Label, Prefix
+from radixkv.core.slots import Bytes, Offsets
+from radixkv.tiers.backend import Backend, Copy
 from radixkv.tiers.calls import Calls, Transfer
-from radixkv.tiers.driver import Driver
+from radixkv.tiers.index import Index
 from radixkv.tiers.state.ledger import TIER_NAMES
 
 if TYPE_CHECKING:
@@ -22,17 +22,22 @@ if TYPE_CHECKING:
     from radixkv.transfer.streams import Marker
 
 
-class _Copy(NamedTuple):
+class _Move(NamedTuple):
     """The checked arguments of a load or save."""
 
-    ranks: tuple[Namespace, ...]
-    key: bytes
-    start: int
+    prefix: Prefix
     block_ids: Offsets
     after: "Marker"
 
+    def through(self, page_copy: "Callable[[Offsets, Offsets, Bytes, Marker], None]") -> Copy:
+        def copy(start: int, slots: Offsets, memory: Bytes) -> None:
+            ids = self.block_ids[start - self.prefix.start :][: len(slots)]
+            page_copy(ids, slots, memory, self.after)
 
-class Cache:
+        return copy
+
+
+class Cache(Index):
     """Saves and loads prefixes. `Store.attach` makes one. Safe across threads.
 
     Only whole blocks count. `block_ids[i]` is the page of block `start + i`, and no other page is
@@ -41,18 +46,10 @@ class Cache:
     """
 
     def __init__(
-        self, driver: Driver, calls: Calls, pages: "Pages", identity: Identity, rank: int
+        self, backend: Backend, calls: Calls, identity: Identity, pages: "Pages", rank: int
     ) -> None:
-        self.block_tokens = identity.block_tokens
-        self._driver, self._calls, self._pages = driver, calls, pages
-        self._identity, self._rank = identity, rank
-
-    def lookup(self, tokens: Integers, salt: Label = None, *, adapter: Label = None) -> Hit:
-        """Return the longest stored prefix of `tokens`. Moves no bytes and pins nothing."""
-        ranks, key = self._identity.namespaces(salt, adapter), self._key(tokens)
-        with self._calls.blocking():
-            in_host, stored = self._driver.match(ranks, key)
-        return Hit.of_blocks({"host": in_host, "disk": stored - in_host}, self.block_tokens)
+        super().__init__(backend, calls, identity)
+        self._pages, self._rank = pages, rank
 
     def load(
         self,
@@ -67,9 +64,9 @@ class Cache:
 
         It can be less than `lookup` found. Nothing is written after this returns.
         """
-        copy = self._prepare(tokens, block_ids, salt, adapter, start, writes=True)
+        move = self._prepare(tokens, block_ids, salt, adapter, start, writes=True)
         with self._calls.blocking():
-            return self._load(copy)
+            return self._load(move)
 
     def save(
         self,
@@ -84,9 +81,9 @@ class Cache:
 
         The pages may be reused as soon as this returns.
         """
-        copy = self._prepare(tokens, block_ids, salt, adapter, start, writes=False)
+        move = self._prepare(tokens, block_ids, salt, adapter, start, writes=False)
         with self._calls.blocking():
-            return self._save(copy)
+            return self._save(move)
 
     def start_load(
         self,
@@ -98,8 +95,8 @@ class Cache:
         start: int = 0,
     ) -> Transfer[Hit]:
         """`load`, in the background."""
-        copy = self._prepare(tokens, block_ids, salt, adapter, start, writes=True)
-        return self._calls.start(self._calls.loads, partial(self._load, copy))
+        move = self._prepare(tokens, block_ids, salt, adapter, start, writes=True)
+        return self._calls.start(self._calls.loads, partial(self._load, move))
 
     def start_save(
         self,
@@ -111,16 +108,8 @@ class Cache:
         start: int = 0,
     ) -> Transfer[int]:
         """`save`, in the background. The store's `flush` and `close` wait for it."""
-        copy = self._prepare(tokens, block_ids, salt, adapter, start, writes=False)
-        return self._calls.start(self._calls.saves, partial(self._save, copy))
-
-    def exists(
-        self, keys: Sequence[bytes], salt: Label = None, *, adapter: Label = None
-    ) -> list[bool]:
-        """Say which blocks are stored. `keys` are an engine's own chained hashes, of one width."""
-        ranks = self._identity.namespaces(salt, adapter, _key_width(keys))
-        with self._calls.blocking():
-            return self._driver.known(ranks, keys)
+        move = self._prepare(tokens, block_ids, salt, adapter, start, writes=False)
+        return self._calls.start(self._calls.saves, partial(self._save, move))
 
     def get(
         self,
@@ -131,16 +120,16 @@ class Cache:
         adapter: Label = None,
     ) -> list[bool]:
         """Fill `block_ids[i]` with the block of `keys[i]`, and say which were filled."""
-        ranks = self._identity.namespaces(salt, adapter, _key_width(keys))
+        scope = self._hash_scope(keys, salt, adapter)
         ids, after = self._block_ids(block_ids, len(keys), writes=True), self._pages.mark()
         filled: list[bool] = []
         with self._calls.blocking():
-            for known, group in groupby(self._driver.known(ranks, keys)):
+            for known, group in groupby(self._known(scope, keys)):
                 stop = len(filled) + len(list(group))
                 while known and (at := len(filled)) < stop:
-                    copy = self._place(ranks, keys[at:stop], None, ids[at:], after)
-                    blocks = self._fill(copy).tokens // self.block_tokens
-                    filled += [i < blocks for i in range(len(copy.block_ids))]
+                    prefix = self._backend.resolve(scope, self._rank, b"".join(keys[at:stop]), b"")
+                    blocks = self._load(_Move(prefix, ids[at:], after)).tokens // self.block_tokens
+                    filled += [i < blocks for i in range(prefix.stop - prefix.start)]
                 filled += [False] * (stop - len(filled))
         return filled
 
@@ -157,53 +146,28 @@ class Cache:
 
         `parent` is the hash of the block before the first. It lets tails be evicted first.
         """
-        width = _key_width(keys if parent is None else [*keys, parent])
-        if len({*keys, parent}) <= len(keys):
+        scope = self._hash_scope(keys if parent is None else [parent, *keys], salt, adapter)
+        chain = [parent or b"", *keys]
+        if len(set(chain)) < len(chain):
             raise ValueError(
                 "keys repeat, so they are not the chained hashes of consecutive blocks"
             )
-        ranks = self._identity.namespaces(salt, adapter, width)
         ids, after = self._block_ids(block_ids, len(keys), writes=False), self._pages.mark()
         with self._calls.blocking():
             at = 0
             while at < len(keys):
-                copy = self._place(
-                    ranks, keys[at:], keys[at - 1] if at else parent, ids[at:], after
-                )
-                self._save(copy)
-                at += len(copy.block_ids)
-            return self._driver.known(ranks, keys)
+                prefix = self._backend.resolve(scope, self._rank, b"".join(keys[at:]), chain[at])
+                self._save(_Move(prefix, ids[at:], after))
+                at += prefix.stop - prefix.start
+            return self._known(scope, keys)
 
-    def _load(self, copy: _Copy, hurry: threading.Event | None = None) -> Hit:
-        if len(copy.ranks) > 1:
-            _, in_all = self._driver.match(copy.ranks, copy.key)
-            copy = copy._replace(key=copy.ranks[0].head(copy.key, in_all))
-        return self._fill(copy, hurry)
+    def _load(self, move: _Move, hurry: threading.Event | None = None) -> Hit:
+        blocks = self._backend.load(move.prefix, self._rank, move.through(self._pages.write), hurry)
+        return Hit.of_blocks(dict(zip(TIER_NAMES, blocks, strict=True)), self.block_tokens)
 
-    def _fill(self, copy: _Copy, hurry: threading.Event | None = None) -> Hit:
-        blocks = dict.fromkeys(TIER_NAMES, 0)
-        windows = self._driver.load(copy.ranks[self._rank], copy.key, copy.start, hurry)
-        with closing(windows):
-            for start, slots, tier in windows:
-                ids = copy.block_ids[start - copy.start :][: len(slots)]
-                self._pages.write(ids, slots, copy.after)
-                blocks[TIER_NAMES[tier]] += len(slots)
-        return Hit.of_blocks(blocks, self.block_tokens)
-
-    def _save(self, copy: _Copy, hurry: threading.Event | None = None) -> int:
-        namespace = copy.ranks[self._rank]
-        # A rank that took more than its share would only evict the slices that its own need.
-        share = self._driver.capacity_bytes // (namespace.slot_bytes * len(copy.ranks))
-        windows = self._driver.save(namespace, namespace.head(copy.key, share), copy.start, hurry)
-        with closing(windows):
-            for start, slots, _ in windows:
-                ids = copy.block_ids[start - copy.start :][: len(slots)]
-                self._pages.read(ids, slots, copy.after)
-        return self._driver.match(copy.ranks, copy.key)[1] * self.block_tokens
-
-    def _key(self, tokens: Integers) -> bytes:
-        packed = index_array(tokens, "tokens")
-        return packed[: len(packed) - len(packed) % self.block_tokens].tobytes()
+    def _save(self, move: _Move, hurry: threading.Event | None = None) -> int:
+        blocks = self._backend.save(move.prefix, self._rank, move.through(self._pages.read), hurry)
+        return blocks * self.block_tokens
 
     def _prepare(
         self,
@@ -214,24 +178,12 @@ class Cache:
         start: int,
         *,
         writes: bool,
-    ) -> _Copy:
-        ranks, key = self._identity.namespaces(salt, adapter), self._key(tokens)
-        start, blocks = whole_number(start, "start"), ranks[0].blocks(key)
-        if start > blocks:
-            raise ValueError(f"start is block {start}, but tokens has only {blocks} whole blocks")
-        ids = self._block_ids(block_ids, blocks - start, writes=writes)
-        return _Copy(ranks, key, start, ids, self._pages.mark())
-
-    def _place(
-        self,
-        ranks: tuple[Namespace, ...],
-        keys: Sequence[bytes],
-        parent: bytes | None,
-        ids: Offsets,
-        after: "Marker",
-    ) -> _Copy:
-        key, start = self._driver.resolve(ranks[self._rank], keys, parent)
-        return _Copy(ranks, key, start, ids[: ranks[0].blocks(key) - start], after)
+    ) -> _Move:
+        prefix = self._prefix(tokens, salt, adapter)._replace(start=whole_number(start, "start"))
+        if start > prefix.stop:
+            raise ValueError(f"start is block {start}, but tokens has {prefix.stop} whole blocks")
+        ids = self._block_ids(block_ids, prefix.stop - prefix.start, writes=writes)
+        return _Move(prefix, ids, self._pages.mark())
 
     def _block_ids(self, block_ids: Integers, needed: int, *, writes: bool) -> Offsets:
         ids = index_array(block_ids, "block_ids", self._pages.blocks)
@@ -242,12 +194,3 @@ class Cache:
         if writes and len(np.unique(ids[:needed])) < needed:
             raise ValueError("block_ids repeat, so one block would be loaded over another")
         return ids[:needed].astype(np.int64)
-
-
-def _key_width(keys: Sequence[bytes]) -> int:
-    if isinstance(keys, bytes | str) or not all(isinstance(key, bytes) and key for key in keys):
-        raise ValueError("keys must be a list of block hashes, each as bytes")
-    widths = set(map(len, keys))
-    if len(widths) > 1:
-        raise ValueError(f"keys must all have one width, not {sorted(widths)} bytes")
-    return max(widths, default=0)

@@ -1,64 +1,54 @@
-"""The embedded store."""
+"""A store, whether its tiers are in this process or in a sidecar."""
 
 import atexit
-import logging
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from radixkv.core.arguments import whole_number
-from radixkv.core.errors import DiskError
-from radixkv.core.namespace import Identity
-from radixkv.core.sizes import Size, format_size, parse_size
+from radixkv.core.namespace import Identity, Label, label_bytes
+from radixkv.core.settings import StoreSettings
+from radixkv.core.sizes import Size, format_size
 from radixkv.core.slots import slot_size
 from radixkv.core.stats import Stats
+from radixkv.tiers.backend import Backend
 from radixkv.tiers.cache import Cache
 from radixkv.tiers.calls import Calls
-from radixkv.tiers.disk.tier import DiskTier
 from radixkv.tiers.driver import Driver
-from radixkv.transfer.arena import Arena
+from radixkv.tiers.index import Index
 from radixkv.transfer.workers import Workers
 
 if TYPE_CHECKING:
     import torch
 
 MAX_COPY_THREADS = 4
-"""Counting the caller's. More than this compete with the engine for little more bandwidth."""
-
-logger = logging.getLogger(__name__)
+"""Counting the caller's. Any more would be taken from the engine."""
 
 
 def open(
     host_size: Size = "1GiB",
     disk_path: str | os.PathLike[str] | None = None,
     disk_size: Size | None = None,
+    *,
+    ttl: float | str | None = None,
+    salt_quota: float | str | None = None,
 ) -> "Store":
-    """Open a store in this process, with a disk tier in the folder `disk_path` if that is given.
-
-    Sizes are bytes, or text such as "512MiB". Without `disk_size`, a disk tier keeps the size that
-    it has, and a new one takes 10 GiB.
-    """
-    host_bytes = parse_size(host_size, "host_size")
-    disk_bytes = None if disk_size is None else parse_size(disk_size, "disk_size")
-    if disk_path is None and disk_bytes:
-        raise ValueError("disk_size needs a disk_path")
-    if disk_path is not None and not (isinstance(disk_path, str | os.PathLike) and disk_path):
-        raise ValueError(f"disk_path must be the path of a folder, not {disk_path!r}")
-    arena = Arena(host_bytes)
-    try:
-        disk = DiskTier(Path(disk_path).expanduser().absolute(), disk_bytes) if disk_path else None
-    except BaseException:
-        arena.close()
-        raise
-    return Store(Driver(arena, disk))
+    """Open a store in this process. `StoreSettings` says what each argument means."""
+    settings = StoreSettings.parse(
+        host_size=host_size,
+        disk_path=disk_path,
+        disk_size=disk_size,
+        ttl=ttl,
+        salt_quota=salt_quota,
+    )
+    return Store(Driver(settings))
 
 
 class Store:
-    """Host RAM and a disk, shared by every cache attached to it. Make one with `radixkv.open`."""
+    """Host RAM and a disk, shared by all its caches. `radixkv.open` and `connect` make one."""
 
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
         self._calls = Calls()
         self._copiers = Workers(min(MAX_COPY_THREADS, os.cpu_count() or 1) - 1, "copy")
         atexit.register(self.close)
@@ -80,47 +70,53 @@ class Store:
         """
         from radixkv.transfer.pages import Pages  # The first thing to need torch.
 
-        if not isinstance(model, str) or not model:
-            raise ValueError(f"model must be text that names the weights, not {model!r}")
-        if not isinstance(layout, str):
-            raise ValueError(f"layout must be text, not {layout!r}")
-        block_tokens = whole_number(block_tokens, "block_tokens", minimum=1)
-        rank, ranks = whole_number(rank, "rank"), whole_number(ranks, "ranks", minimum=1)
-        if rank >= ranks:
+        view = Pages(pages, self._copiers)
+        identity = Identity(model, layout, view.description, view.block_bytes, block_tokens, ranks)
+        if (rank := whole_number(rank, "rank")) >= ranks:
             raise ValueError(f"rank must be below ranks ({ranks}), not {rank}")
-        with self._calls.blocking():
-            view = Pages(pages, self._driver.arena, self._copiers)
-        needed, host_bytes = slot_size(view.block_bytes) * ranks, len(self._driver.arena.bytes)
-        if needed > host_bytes:
+        needed, room = slot_size(view.block_bytes) * ranks, self._backend.max_block_bytes
+        if room is not None and needed > room:
             raise ValueError(
                 f"one block of these pages takes {format_size(needed)}, "
-                f"but host_size is only {format_size(host_bytes)}"
+                f"but host_size allows only {format_size(room)}"
             )
-        identity = Identity(model, layout, view.description, view.block_bytes, block_tokens, ranks)
-        return Cache(self._driver, self._calls, view, identity, rank)
+        with self._calls.blocking():
+            if view.stream is not None:
+                self._backend.page_lock(view.stream.page_lock)
+        return Cache(self._backend, self._calls, identity, view, rank)
+
+    def index(self, identity: Identity) -> Index:
+        """Return a view without pages, for a scheduler. `identity` is that of a worker's cache."""
+        if not isinstance(identity, Identity):
+            raise ValueError(f"identity must be a cache's, not {type(identity).__name__}")
+        return Index(self._backend, self._calls, identity)
 
     def flush(self) -> None:
         """Make what was saved, and fits, durable on disk. Raises `DiskError` if it cannot."""
         with self._calls.blocking():
             self._calls.wait_for_saves()
-            self._driver.flush()
+            self._backend.flush()
+
+    def clear(self, *, model: str | None = None, salt: Label = None) -> int:
+        """Remove the blocks of a model, of a salt, of both together, or with neither, all blocks.
+
+        Saves in progress are discarded. Returns how many blocks went, once that is durable.
+        """
+        labels = label_bytes(model, "model"), label_bytes(salt, "salt")
+        with self._calls.blocking():
+            self._calls.wait_for_saves()
+            return self._backend.clear(*labels)
 
     def stats(self) -> Stats:
         with self._calls.blocking():
-            return self._driver.stats()
+            return self._backend.stats()
 
     def close(self) -> None:
         """Wait for calls in progress, flush, and free everything. A failed flush is only logged."""
-        if not self._calls.close():
-            return
-        atexit.unregister(self.close)
-        try:
-            self._driver.flush()
-        except DiskError as error:
-            logger.warning("closing with blocks unwritten: %s", error)
-        finally:
+        if self._calls.close():
+            atexit.unregister(self.close)
             self._copiers.close()
-            self._driver.close()
+            self._backend.close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,4 +1,4 @@
-"""Copies between an engine's pages and slots in the host arena.
+"""Copies between an engine's pages and slots in host memory.
 
 A stored block is all its pages back to back. Pages are opaque: they are moved as integers of
 their own width, so every dtype and every stride comes back bit for bit.
@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from radixkv.core.namespace import digest
 from radixkv.core.slots import Bytes, Offsets, contiguous_runs, slot_size
-from radixkv.transfer.arena import Arena
 from radixkv.transfer.streams import CopyStream, Marker
 from radixkv.transfer.workers import Workers
 
@@ -43,10 +43,10 @@ class _Page(NamedTuple):
 class Pages:
     """Tensors whose first dimension is the block. Copies are complete when their calls return."""
 
-    def __init__(self, tensors: Sequence[torch.Tensor], arena: Arena, workers: Workers) -> None:
+    def __init__(self, tensors: Sequence[torch.Tensor], workers: Workers) -> None:
         tensors = _checked(tensors)
         self.blocks = len(tensors[0])
-        self.description = ";".join(f"{t.dtype}{list(t.shape[1:])}" for t in tensors)
+        self.description = digest(*(f"{t.dtype}{list(t.shape[1:])}" for t in tensors)).hex()
         self.block_bytes = 0
         self._pages: list[_Page] = []
         # Widest elements first, so that each page is aligned without padding.
@@ -55,30 +55,32 @@ class Pages:
             self.block_bytes += math.prod(tensor.shape[1:]) * tensor.itemsize
             self._pages.append(_Page(_as_integers(tensor), slice(start, self.block_bytes)))
         self._slot_bytes = slot_size(self.block_bytes)
-        self._arena, self._workers = arena.bytes, workers
-        self._stream = CopyStream.for_device(tensors[0].device, arena)
+        self._workers = workers
+        self.stream = CopyStream.for_device(tensors[0].device)
 
     def mark(self) -> Marker:
         """The point in the caller's work on the pages that a copy must not overtake."""
-        return self._stream.mark() if self._stream else None
+        return self.stream.mark() if self.stream else None
 
-    def read(self, block_ids: Offsets, slots: Offsets, after: Marker) -> None:
-        self._copy(block_ids, slots, after, to_pages=False)
+    def read(self, block_ids: Offsets, slots: Offsets, memory: Bytes, after: Marker) -> None:
+        self._copy(block_ids, slots, memory, after, to_pages=False)
 
-    def write(self, block_ids: Offsets, slots: Offsets, after: Marker) -> None:
-        self._copy(block_ids, slots, after, to_pages=True)
+    def write(self, block_ids: Offsets, slots: Offsets, memory: Bytes, after: Marker) -> None:
+        self._copy(block_ids, slots, memory, after, to_pages=True)
 
-    def _copy(self, ids: Offsets, slots: Offsets, after: Marker, *, to_pages: bool) -> None:
-        if self._stream is not None:
-            with self._stream.ordered(after):
-                self._copy_through_buffer(ids, slots, to_pages)
+    def _copy(
+        self, ids: Offsets, slots: Offsets, memory: Bytes, after: Marker, *, to_pages: bool
+    ) -> None:
+        if self.stream is not None:
+            with self.stream.ordered(after):
+                self._copy_through_buffer(ids, slots, memory, to_pages)
             return
         # NumPy, not torch: its copies drop the GIL without waking OpenMP teams under the engine.
         ways = max(
             1, min(self._workers.count + 1, len(ids) * self.block_bytes // _MIN_THREAD_BYTES)
         )
         mine, *others = (
-            partial(self._copy_on_host, *share, to_pages)
+            partial(self._copy_on_host, *share, memory, to_pages)
             for share in zip(np.array_split(ids, ways), np.array_split(slots, ways), strict=True)
         )
         futures = [self._workers.submit(share) for share in others]
@@ -92,28 +94,30 @@ class Pages:
         finally:
             wait([future for future in futures if not future.cancel()])
 
-    def _copy_on_host(self, ids: Offsets, slots: Offsets, to_pages: bool) -> None:
+    def _copy_on_host(self, ids: Offsets, slots: Offsets, memory: Bytes, to_pages: bool) -> None:
         runs = contiguous_runs(slots, self._slot_bytes)
         calls = len(runs) * len(self._pages)
         if len(runs) > 1 and len(ids) * self.block_bytes < calls * _MIN_CALL_BYTES:
-            self._copy_through_buffer(ids, slots, to_pages)
+            self._copy_through_buffer(ids, slots, memory, to_pages)
             return
         for run in runs:
-            self._copy_rows(ids[run], self._rows(slots[run]), to_pages)
+            self._copy_rows(ids[run], self._rows(memory, slots[run]), to_pages)
 
-    def _copy_through_buffer(self, ids: Offsets, slots: Offsets, to_pages: bool) -> None:
+    def _copy_through_buffer(
+        self, ids: Offsets, slots: Offsets, memory: Bytes, to_pages: bool
+    ) -> None:
         """Line blocks up beside the pages, so that one call a tensor moves them all."""
         step = max(1, _BUFFER_BYTES // self._slot_bytes)
         for at in range(0, len(ids), step):
             some_ids, some_slots = ids[at : at + step], slots[at : at + step]
             shape = (len(some_ids), self._slot_bytes)
-            buffer = self._stream.empty(shape) if self._stream else np.zeros(shape, np.uint8)
+            buffer = self.stream.empty(shape) if self.stream else np.zeros(shape, np.uint8)
             if not to_pages:
                 self._copy_rows(some_ids, buffer, to_pages)
             for run in contiguous_runs(some_slots, self._slot_bytes):
-                rows = self._rows(some_slots[run])
+                rows = self._rows(memory, some_slots[run])
                 pair = (buffer[run], rows) if to_pages else (rows, buffer[run])
-                (self._stream.copy if self._stream else np.copyto)(*pair)
+                (self.stream.copy if self.stream else np.copyto)(*pair)
             if to_pages:
                 self._copy_rows(some_ids, buffer, to_pages)
 
@@ -121,8 +125,8 @@ class Pages:
         index: Array = ids
         if len(contiguous_runs(ids, 1)) == 1:
             index = slice(int(ids[0]), int(ids[-1]) + 1)
-        elif self._stream is not None:
-            index = self._stream.index(ids)
+        elif self.stream is not None:
+            index = self.stream.index(ids)
         for page in self._pages:
             stored = page.within(blocks)
             if to_pages:
@@ -135,8 +139,8 @@ class Pages:
             else:
                 stored[:] = page.data[index]
 
-    def _rows(self, run: Offsets) -> Bytes:
-        return self._arena[run[0] : run[-1] + self._slot_bytes].reshape(len(run), -1)
+    def _rows(self, memory: Bytes, run: Offsets) -> Bytes:
+        return memory[run[0] : run[-1] + self._slot_bytes].reshape(len(run), -1)
 
 
 def _as_integers(tensor: torch.Tensor) -> Array:

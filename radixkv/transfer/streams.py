@@ -14,7 +14,7 @@ from radixkv.transfer.arena import Arena
 
 Marker: TypeAlias = "torch.cuda.Event | None"
 
-_pinning = threading.Lock()
+_locking = threading.Lock()
 _HOST_REGISTER_PORTABLE = 1  # Page-locked for every GPU, not only the current one.
 
 
@@ -26,19 +26,19 @@ class CopyStream:
         self._local = threading.local()
 
     @classmethod
-    def for_device(cls, device: torch.device, arena: Arena) -> "CopyStream | None":
-        if device.type != "cuda":
-            return None
-        with _pinning, torch.cuda.device(device):
-            if arena.unpin is None:
+    def for_device(cls, device: torch.device) -> "CopyStream | None":
+        return cls(device) if device.type == "cuda" else None
+
+    def page_lock(self, arena: Arena) -> None:
+        with _locking, torch.cuda.device(self._device):
+            if arena.unlock is None:
                 runtime, address = torch.cuda.cudart(), arena.bytes.ctypes.data
                 status = runtime.cudaHostRegister(
                     address, len(arena.bytes), _HOST_REGISTER_PORTABLE
                 )
                 if int(status):
                     raise Error(f"CUDA cannot page-lock the host tier ({status}): lower host_size")
-                arena.unpin = partial(runtime.cudaHostUnregister, address)
-        return cls(device)
+                arena.unlock = partial(runtime.cudaHostUnregister, address)
 
     def mark(self) -> Marker:
         event: Marker = torch.cuda.current_stream(self._device).record_event()

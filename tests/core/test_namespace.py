@@ -25,29 +25,36 @@ TOKENS = [1, 2, 70_000, 2**31 - 1]
     ],
 )
 def test_digests_are_fixed_for_every_form_of_tokens(tokens):
-    (namespace,) = IDENTITY.namespaces("tenant", None)
+    (namespace,) = IDENTITY.scope("tenant", None).namespaces
     key = index_array(tokens, "tokens").tobytes()
     assert key.hex() == "010000000200000070110100ffffff7f"
     assert (
-        namespace.digest.hex() == "10376c0c905e4d8a79c3a9497c4cb75e8bd7e8fad2de78041236aa44b47173fe"
+        namespace.digest.hex() == "a205968241fcecfa19504408d91904d530fa66bf7b35c9b089c34fe50d1ab271"
     )
     assert block_digest(namespace.digest, key) == sha256(namespace.digest + key).digest()
 
 
 def test_every_field_changes_the_namespace():
-    changes = {"model": "x", "layout": "x", "pages": "x", "block_tokens": 8, "ranks": 2}
+    changes = {
+        "model": "x",
+        "block_bytes": 8,
+        "layout": "x",
+        "pages": "x",
+        "block_tokens": 8,
+        "ranks": 2,
+    }
     spaces = [
         *(
             space
             for name, value in changes.items()
-            for space in dataclasses.replace(IDENTITY, **{name: value}).namespaces(None, None)
+            for space in dataclasses.replace(IDENTITY, **{name: value}).scope(None, None).namespaces
         ),
-        *IDENTITY.namespaces(None, None),
-        *IDENTITY.namespaces("", None),
-        *IDENTITY.namespaces("x", None),
-        *IDENTITY.namespaces("\ud800", None),
-        *IDENTITY.namespaces(None, "x"),
-        *IDENTITY.namespaces(None, None, hash_bytes=16),
+        *IDENTITY.scope(None, None).namespaces,
+        *IDENTITY.scope("", None).namespaces,
+        *IDENTITY.scope("x", None).namespaces,
+        *IDENTITY.scope("\ud800", None).namespaces,
+        *IDENTITY.scope(None, "x").namespaces,
+        *IDENTITY.scope(None, None, hash_bytes=16).namespaces,
     ]
     assert len({space.digest for space in spaces}) == len(spaces)
 

@@ -58,7 +58,7 @@ def test_loading_two_blocks_into_one_page_is_refused(open_store):
         ({"pages": [torch.zeros(4, 4), torch.zeros(2, 4)]}, "first dimension"),
         ({"pages": [torch.zeros(1, 4).expand(4, 4)]}, "share memory"),
         ({"pages": [torch.zeros(4, 4, device="meta")]}, "on meta"),
-        ({"pages": [torch.zeros(1, 1 << 21)]}, "takes 8 MiB, but host_size is only 4 MiB"),
+        ({"pages": [torch.zeros(1, 1 << 21)]}, "takes 8 MiB, but host_size allows only 4 MiB"),
         ({"model": ""}, "model must"),
         ({"layout": None}, "layout must"),
         ({"block_tokens": 0}, "block_tokens"),

@@ -9,7 +9,7 @@ import time
 import pytest
 
 import radixkv
-from radixkv.tiers import driver
+from radixkv.tiers import machine
 from tests.helpers import BLOCK, Engine, prompt, wait_until
 from tests.invariants import check_settled
 
@@ -18,8 +18,8 @@ STALL_S = 0.5
 
 @pytest.fixture(autouse=True)
 def short_deadlines(monkeypatch):
-    monkeypatch.setattr(driver, "STALL_S", STALL_S)
-    monkeypatch.setattr(driver, "RETRY_S", 0.02)
+    monkeypatch.setattr(machine, "STALL_S", STALL_S)
+    monkeypatch.setattr(machine, "RETRY_S", 0.02)
 
 
 @pytest.fixture
@@ -81,7 +81,7 @@ def test_the_index_recovers_from_a_real_write_error(open_store):
 
 
 def test_ram_serves_while_a_write_is_stuck(open_store, hang, monkeypatch):
-    monkeypatch.setattr(driver, "FLUSH_STALL_S", STALL_S)
+    monkeypatch.setattr(machine, "FLUSH_STALL_S", STALL_S)
     store = open_store(32 * BLOCK)
     engine, released = Engine(store), hang("pwritev")
     for seed in range(6):
@@ -99,7 +99,7 @@ def test_ram_serves_while_a_write_is_stuck(open_store, hang, monkeypatch):
 
 
 def test_a_hurried_save_drops_its_tail_instead_of_waiting(open_store, hang, monkeypatch):
-    monkeypatch.setattr(driver, "STALL_S", 60)
+    monkeypatch.setattr(machine, "STALL_S", 60)
     store, tokens = open_store(32 * BLOCK), prompt(1, 30)
     engine, released = Engine(store), hang("pwritev")
     transfer = engine.cache.start_save(tokens, engine.fill(tokens))
@@ -139,7 +139,7 @@ def test_a_read_error_is_a_counted_miss(open_store, monkeypatch):
 
 
 def test_close_returns_although_the_disk_is_stuck(open_store, hang, monkeypatch, caplog):
-    monkeypatch.setattr(driver, "FLUSH_STALL_S", STALL_S)
+    monkeypatch.setattr(machine, "FLUSH_STALL_S", STALL_S)
     store = open_store()
     hang("pwritev")
     Engine(store).save(prompt(1, 4))

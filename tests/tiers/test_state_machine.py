@@ -18,7 +18,7 @@ from radixkv.tiers.state.write_queue import Write, WriteQueue
 from tests.invariants import check_ledger
 
 UNIT = 16
-SPACES = [Namespace(bytes([n]) * 32, b"", b"", 1, n * UNIT) for n in (1, 2, 3)]
+SPACES = [Namespace(bytes([n]) * 32, b"", bytes([n % 2]), 1, n * UNIT) for n in (1, 2, 3)]
 
 
 class Medium:
@@ -49,7 +49,10 @@ class Simulation:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.ledger = Ledger(
-            self.random.choice([3, 8, 30]) * UNIT, self.random.choice([8, 90]) * UNIT
+            self.random.choice([3, 8, 30]) * UNIT,
+            self.random.choice([8, 90]) * UNIT,
+            ttl_s=self.random.choice([None, 1e-7]),
+            salt_quota=self.random.choice([None, None, 0.7]),
         )
         self.writes = WriteQueue(self.ledger)
         self.host, self.disk = Medium(), Medium()
@@ -57,6 +60,7 @@ class Simulation:
         self.reads = []
         self.versions = count()
         self.seen = {}
+        self.cleared_at = {}
         self.loaded = [0, 0]
         self.faulty = seed % 2
 
@@ -140,6 +144,18 @@ class Simulation:
             rows.append((offset, 0, digest))
         return np.array(rows, DISK_SLOT)
 
+    def clear(self):
+        space = self.random.choice(SPACES)
+        for lease in self.leases:
+            if lease.namespace == space:
+                lease.revoke()
+        self.writes.revoke(space.__eq__)
+        self.ledger.clear(space.__eq__)
+        self.cleared_at[space] = next(self.versions)
+
+    def tick(self):
+        self.ledger.tick(self.ledger.tree.clock + 5)
+
     def stall(self):
         if self.faulty and self.writes.in_flight:
             self.writes.suspend("simulated")
@@ -155,6 +171,7 @@ class Simulation:
                 for depth, at in enumerate(offsets.tolist(), node.start + 1):
                     *block, version = medium.read(space, at)
                     assert block == [space, key[:depth]]
+                    assert version > self.cleared_at.get(space, -1), "a cleared block is back"
                     assert present.setdefault(tuple(block), version) == version
         assert all(self.seen.get(block, version) == version for block, version in present.items())
         self.seen = present
@@ -178,7 +195,7 @@ class Simulation:
 def simulate(seed):
     run = Simulation(seed)
     steps = {run.start_lease: 4, run.advance: 12, run.end_read: 5, run.step_writer: 8}
-    steps |= {run.close: 0.5, run.stall: 0.2}
+    steps |= {run.close: 0.5, run.stall: 0.2, run.clear: 0.2, run.tick: 1}
     for step in run.random.choices(list(steps), list(steps.values()), k=400):
         step()
         run.check()

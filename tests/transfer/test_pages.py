@@ -51,7 +51,8 @@ def device(request, monkeypatch):
         monkeypatch.setattr(
             pages_module, "_as_integers", lambda t: torch.from_numpy(as_integers(t))
         )
-        monkeypatch.setattr(CopyStream, "for_device", lambda device, _: CopyStream(device))
+        monkeypatch.setattr(CopyStream, "for_device", CopyStream)
+        monkeypatch.setattr(CopyStream, "page_lock", lambda *_: None)
         monkeypatch.setattr(CopyStream, "mark", lambda _: None)
         monkeypatch.setattr(CopyStream, "ordered", lambda *_: nullcontext())
         return "cpu"

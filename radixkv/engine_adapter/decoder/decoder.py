@@ -46,7 +46,8 @@ class Decoder:
         self._device_tokens = runner.blocks * block_tokens
         self._vocabulary: int = config.vocab_size
         self._eos_token_ids = checkpoint.eos_token_ids
-        name = checkpoint.fingerprint
+        self.fingerprint = name = checkpoint.fingerprint
+        """The model's name in the store."""
         self._identity = Identity(name, runner.layout, "pool", runner.block_bytes, block_tokens)
         cache = None
         if store is not None:
@@ -131,7 +132,7 @@ class Decoder:
             map(int, () if options.stop_token_ids is None else options.stop_token_ids)
         )
         return Request(
-            BlockTable(self._identity.namespaces(options.salt, None)[0], tokens),
+            BlockTable(self._identity.scope(options.salt).namespaces[0], tokens),
             options,
             self._max_tokens(name, len(tokens), options.max_tokens),
             stop_ids if options.ignore_eos else stop_ids | self._eos_token_ids,

@@ -49,6 +49,7 @@ class Recovery:
             self._link(scan, file_bytes, path)
         except struct.error:
             raise DamagedIndex("a record is malformed") from None
+        self.useless_records = len(self.useless_keys)
         self._check_slots()
 
     def prefixes(self) -> Iterator[Recovered]:

@@ -21,6 +21,8 @@ from radixkv.tiers.state.write_queue import Write
 from radixkv.transfer.slot_file import SlotFile, checksum
 
 DEFAULT_SIZE_BYTES = 10 << 30
+DELETE_BATCH = 1024
+"""rocksdict holds the GIL for the whole of a batch."""
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +47,7 @@ class DiskTier:
                 self.recovery = self._recover(min(old_bytes, self.size_bytes), path)
                 self._file = SlotFile(folder.slots, self.size_bytes)
                 opened.callback(self._file.close)
-                self._stale_keys = list(self.recovery.useless_keys)
+                self._stale_keys = self.recovery.useless_keys
                 self.sync()
                 folder.sync()
                 self.close = opened.pop_all().close
@@ -96,9 +98,9 @@ class DiskTier:
         self._index.sync()
 
     def _delete_stale(self) -> None:
-        if self._stale_keys:
-            self._index.update(delete=self._stale_keys)
-            self._stale_keys = []
+        while self._stale_keys:
+            self._index.update(delete=self._stale_keys[-DELETE_BATCH:])
+            del self._stale_keys[-DELETE_BATCH:]
 
     def _recover(self, file_bytes: int, path: Path) -> Recovery:
         try:

@@ -1,34 +1,25 @@
-"""Turns a list of engines' block hashes into prefixes that loads and saves understand."""
-
-from collections.abc import Sequence
-from typing import NamedTuple
+"""Turns engines' block hashes into prefixes that loads and saves understand."""
 
 from radixkv.core.namespace import Namespace
 from radixkv.radix.tree import PrefixTree
 
 
-class Prefix(NamedTuple):
-    """A key whose blocks from `start` on are the ones asked for."""
-
-    key: bytes
-    start: int
-
-
 def resolve(
-    tree: PrefixTree, namespace: Namespace, keys: Sequence[bytes], parent: bytes | None
-) -> Prefix:
-    """Place as many leading `keys` as belong on one path, which is at least one.
+    tree: PrefixTree, namespace: Namespace, keys: bytes, parent: bytes
+) -> tuple[bytes, int]:
+    """Return a key that ends with as many leading `keys` as share a path, and where they start.
 
-    A known key stays where it is. An unknown one goes under the key before it, or under
+    A known hash stays where it is. An unknown one goes under the hash before it, or under
     `parent`, or failing that becomes a root.
     """
-    above = tree.keys.path_to(namespace, keys[0])[: -namespace.key_bytes]
-    if parent is not None and not tree.keys.knows(namespace, keys[0]):
+    first = namespace.head(keys, 1)
+    if tree.keys.knows(namespace, first):
+        above = tree.keys.path_to(namespace, first)[: -len(first)]
+    else:
         above = tree.keys.path_to(namespace, parent)
-    start = namespace.blocks(above)
-    key = above + b"".join(keys)
-    on_path = max(tree.match(namespace, key)) - start
-    for at in range(max(on_path, 1), len(keys)):
-        if tree.keys.knows(namespace, keys[at]):
-            return Prefix(namespace.head(key, start + at), start)
-    return Prefix(key, start)
+    key, start = above + keys, namespace.blocks(above)
+    placed = max(*tree.match(namespace, key), start + 1)
+    for depth, block_key in enumerate(namespace.split(key, placed), placed):
+        if tree.keys.knows(namespace, block_key):
+            return namespace.head(key, depth), start
+    return key, start

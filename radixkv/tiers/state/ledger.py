@@ -1,6 +1,7 @@
 """Who has each slot. A slot is free, reserved for a copy, or resident in the tree."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from radixkv.core.namespace import Namespace
 from radixkv.core.slots import DISK_SLOT, Offsets
 from radixkv.core.stats import Faults, TierStats
-from radixkv.radix.eviction import LeastRecentlyUsed
+from radixkv.radix.eviction import BySalt, EvictionOrder, LeastRecentlyUsed
 from radixkv.radix.node import Pin, Run
 from radixkv.radix.tree import PrefixTree, Tier
 from radixkv.tiers.state.allocator import Allocator
@@ -38,30 +39,54 @@ class Recovered(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, host_bytes: int, disk_bytes: int) -> None:
-        self.tree = PrefixTree(
-            [Tier(np.int64, LeastRecentlyUsed()), Tier(DISK_SLOT, LeastRecentlyUsed())]
-        )
+    def __init__(
+        self,
+        host_bytes: int,
+        disk_bytes: int,
+        ttl_s: float | None = None,
+        salt_quota: float | None = None,
+    ) -> None:
+        def order() -> EvictionOrder:
+            return BySalt(LeastRecentlyUsed) if salt_quota else LeastRecentlyUsed()
+
+        self.tree = PrefixTree([Tier(np.int64, order()), Tier(DISK_SLOT, order())])
         self.allocators = (Allocator(host_bytes), Allocator(disk_bytes))
         self.tiers = (TierStats(host_bytes), TierStats(disk_bytes))
         self.faults = Faults()
         self.stale_records: list[Run] = []
         """Blocks that have left the disk. Their records go before the next write reuses a slot."""
-        self._quarantine: list[tuple[list[Run], list[Pin]]] = []
+        self._ttl_ns = int(ttl_s * 1e9) if ttl_s else None
+        self._salt_quota = salt_quota
+        self._salt_bytes: tuple[Counter[bytes], ...] = (Counter(), Counter())
+        self._quarantine: list[tuple[int, list[Run], list[Pin]]] = []
+
+    def tick(self, now_ns: int) -> None:
+        """Tell the ledger the time, which stamps later uses and expires old blocks."""
+        self.tree.clock = max(self.tree.clock, now_ns)
+        if self._ttl_ns is not None:
+            for tier in (HOST, DISK):
+                for run in self.tree.expire(tier, now_ns - self._ttl_ns):
+                    self.tiers[tier].expired_blocks += len(run.slots)
+                    self._free(tier, run)
 
     def restore(self, recovered: Iterable[Recovered]) -> None:
         """Take in the disk's blocks, parents first. Those written longest ago count as coldest."""
         starts, stops = [], []
         for key, run, saved_at_ns in recovered:
             self.tree.insert(key, DISK, run, used=saved_at_ns)
-            self.tiers[DISK].used_bytes += run.size_bytes
+            self._charge(DISK, run.namespace, run.size_bytes)
             starts.append(run.slots["offset"].copy())
             stops.append(starts[-1] + run.namespace.slot_bytes)
         if starts:
             self.allocators[DISK].occupy(np.concatenate(starts), np.concatenate(stops))
 
+    def allowance(self, tier: int) -> int:
+        """The most that one salt may have in `tier`."""
+        capacity = self.tiers[tier].capacity_bytes
+        return int(capacity * self._salt_quota) if self._salt_quota else capacity
+
     def fits(self, tier: int, namespace: Namespace, blocks: int) -> bool:
-        return blocks * namespace.slot_bytes <= self.tiers[tier].capacity_bytes
+        return blocks * namespace.slot_bytes <= self.allowance(tier)
 
     def busy(self, tier: int) -> bool:
         """Whether anything is held in `tier` that will be given back."""
@@ -69,26 +94,25 @@ class Ledger:
 
     def window_blocks(self, namespace: Namespace) -> int:
         """The most that one load or save reserves at a time, which leaves room for others."""
-        size = min(WINDOW_BYTES, self.tiers[HOST].capacity_bytes // 4)
+        size = min(WINDOW_BYTES, self.allowance(HOST) // 4)
         return max(1, min(size // namespace.slot_bytes, WINDOW_BLOCKS))
 
     def reserve(self, tier: int, namespace: Namespace, count: int) -> Offsets:
         """Return `count` slots, evicting as needed, or fewer if the rest of the tier is pinned."""
-        allocator, stats, size = self.allocators[tier], self.tiers[tier], namespace.slot_bytes
+        allocator, size = self.allocators[tier], namespace.slot_bytes
+        if self._salt_quota:
+            count = self._fit_quota(tier, namespace, count)
         slots = allocator.take(size, count)
-        while len(slots) < count and (run := self.tree.evict(tier, (count - len(slots)) * size)):
-            stats.evicted_blocks += len(run.slots)
-            self._unlist(tier, run)
-            self.release(tier, run.namespace, _offsets(tier, run))
+        while len(slots) < count and self._evict(tier, (count - len(slots)) * size):
             slots = np.append(slots, allocator.take(size, count - len(slots)))
-        stats.used_bytes += len(slots) * size
-        stats.reserved_bytes += len(slots) * size
+        self._charge(tier, namespace, len(slots) * size)
+        self.tiers[tier].reserved_bytes += len(slots) * size
         return slots
 
     def release(self, tier: int, namespace: Namespace, slots: Offsets) -> None:
         """Free reserved slots, which no copy may touch any more."""
         self.allocators[tier].give(slots, namespace.slot_bytes)
-        self.tiers[tier].used_bytes -= len(slots) * namespace.slot_bytes
+        self._charge(tier, namespace, -len(slots) * namespace.slot_bytes)
         self.tiers[tier].reserved_bytes -= len(slots) * namespace.slot_bytes
 
     def commit(self, tier: int, key: bytes, run: Run) -> None:
@@ -117,12 +141,49 @@ class Ledger:
         if present.tobytes() != block.slots.tobytes():
             return  # Another load has found it already.
         self.faults.damaged_blocks += 1
-        runs, pins = self.tree.drop(block.namespace, key, DISK)
+        self._drop(DISK, block.namespace, key)
+
+    def clear(self, doomed: Callable[[Namespace], bool]) -> int:
+        """Remove namespaces from both tiers, and return how many blocks they had."""
+        blocks = sum(node.blocks for node in self.tree.nodes() if doomed(node.namespace))
+        for namespace, key in self.tree.first_blocks():
+            for tier in (HOST, DISK):
+                if doomed(namespace) and self.tree.match(namespace, key)[tier]:
+                    self._drop(tier, namespace, key)
+        return blocks
+
+    def _fit_quota(self, tier: int, namespace: Namespace, count: int) -> int:
+        """Evict the salt's own blocks to make room in its quota, and return how many then fit."""
+        salt, size = namespace.salt, namespace.slot_bytes
+        while (room := self.allowance(tier) - self._salt_bytes[tier][salt]) < count * size:
+            if not self._evict(tier, count * size - room, salt):
+                return max(room // size, 0)
+        return count
+
+    def _charge(self, tier: int, namespace: Namespace, size_bytes: int) -> None:
+        self.tiers[tier].used_bytes += size_bytes
+        by_salt = self._salt_bytes[tier]
+        by_salt[namespace.salt] += size_bytes
+        if not by_salt[namespace.salt]:
+            del by_salt[namespace.salt]
+
+    def _evict(self, tier: int, size_bytes: int, salt: bytes | None = None) -> bool:
+        if run := self.tree.evict(tier, size_bytes, salt):
+            self.tiers[tier].evicted_blocks += len(run.slots)
+            self._free(tier, run)
+        return run is not None
+
+    def _drop(self, tier: int, namespace: Namespace, key: bytes) -> None:
+        runs, pins = self.tree.drop(namespace, key, tier)
         for run in runs:
-            self._unlist(DISK, run)
-        # Reads under those pins may still be touching the slots.
-        self._quarantine.append((runs, pins))
+            self._unlist(tier, run)
+        # Copies under those pins may still be touching the slots.
+        self._quarantine.append((tier, runs, pins))
         self._end_quarantines()
+
+    def _free(self, tier: int, run: Run) -> None:
+        self._unlist(tier, run)
+        self.release(tier, run.namespace, _offsets(tier, run))
 
     def _unlist(self, tier: int, run: Run) -> None:
         """Account for slots that have left the tree and are not yet free."""
@@ -132,12 +193,12 @@ class Ledger:
 
     def _end_quarantines(self) -> None:
         waiting, self._quarantine = self._quarantine, []
-        for runs, pins in waiting:
-            if self.tree.pins[DISK].isdisjoint(pins):
+        for tier, runs, pins in waiting:
+            if self.tree.pins[tier].isdisjoint(pins):
                 for run in runs:
-                    self.release(DISK, run.namespace, _offsets(DISK, run))
+                    self.release(tier, run.namespace, _offsets(tier, run))
             else:
-                self._quarantine.append((runs, pins))
+                self._quarantine.append((tier, runs, pins))
 
 
 def _offsets(tier: int, run: Run) -> Offsets:

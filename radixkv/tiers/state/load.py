@@ -35,11 +35,11 @@ class Load:
     def __init__(
         self, ledger: Ledger, namespace: Namespace, key: bytes, start: int, *, use_disk: bool = True
     ) -> None:
-        self.done = self._closed = False
+        self.done = self._closed = self._revoked = False
         self.new_reads: list[Read] = []
         """For the driver to take and start. It reports each one's end to `complete`."""
-        self._ledger, self._namespace, self._key = ledger, namespace, key
-        self._use_disk = use_disk
+        self._ledger, self.namespace, self._key = ledger, namespace, key
+        self._use_disk = use_disk and ledger.fits(HOST, namespace, 1)
         self._position = start
         self._unread: Run | None = None
         self._reads: deque[Read] = deque()
@@ -70,10 +70,14 @@ class Load:
         if good_blocks < len(read.targets):
             bad = read.blocks.slots[good_blocks : good_blocks + 1]
             self._ledger.drop_damaged(
-                self._key, Run(self._namespace, read.blocks.start + good_blocks, bad)
+                self._key, Run(self.namespace, read.blocks.start + good_blocks, bad)
             )
         if self._closed:
             self.close()
+
+    def revoke(self) -> None:
+        """Its namespace has been cleared: hand out no more, and put nothing back in the tree."""
+        self.done = self._revoked = True
 
     def close(self) -> None:
         """Give back everything but what reads in flight still touch. `complete` frees that."""
@@ -81,13 +85,13 @@ class Load:
         self._retire()
         for read in [read for read in self._reads if read.good_blocks is not None]:
             self._reads.remove(read)
-            self._ledger.release(HOST, self._namespace, read.targets)
+            self._ledger.release(HOST, self.namespace, read.targets)
         if not self._reads:
             self._ledger.unpin(self._disk_pin)
 
     def _plan(self) -> Window | None:
         """Match and pin in one step. Return what the host tier has, if anything."""
-        tree, namespace, key = self._ledger.tree, self._namespace, self._key
+        tree, namespace, key = self._ledger.tree, self.namespace, self._key
         tree.touch(namespace, key)
         self._host_pin = tree.pin(namespace, key, HOST)
         resident = tree.slots(namespace, key, HOST, self._position)
@@ -99,7 +103,7 @@ class Load:
         return Window(self._position, resident) if len(resident) else None
 
     def _read_ahead(self) -> None:
-        ledger, namespace = self._ledger, self._namespace
+        ledger, namespace = self._ledger, self.namespace
         per_read = max(1, READ_BYTES // namespace.slot_bytes)
         held = sum(len(read.targets) for read in (*self._reads, *self._lent))
         room = ledger.window_blocks(namespace) - held
@@ -117,7 +121,7 @@ class Load:
     def _collect(self) -> Window | None:
         """Lend out the reads that have ended, in order, keeping half the room for more."""
         parts: list[Offsets] = []
-        room = self._ledger.window_blocks(self._namespace) / 2
+        room = self._ledger.window_blocks(self.namespace) / 2
         while room > 0 and self._reads and (good := self._reads[0].good_blocks) is not None:
             read = self._reads.popleft()
             self._lent.append(read)
@@ -132,8 +136,8 @@ class Load:
         self._ledger.unpin(self._host_pin)
         if self._lent:
             slots = np.concatenate([read.targets for read in self._lent])
-            good = sum(read.good_blocks or 0 for read in self._lent)
+            good = 0 if self._revoked else sum(read.good_blocks or 0 for read in self._lent)
             start = self._lent[0].blocks.start
-            self._ledger.commit(HOST, self._key, Run(self._namespace, start, slots[:good]))
-            self._ledger.release(HOST, self._namespace, slots[good:])
+            self._ledger.commit(HOST, self._key, Run(self.namespace, start, slots[:good]))
+            self._ledger.release(HOST, self.namespace, slots[good:])
             self._lent.clear()

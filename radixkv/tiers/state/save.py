@@ -22,9 +22,9 @@ class Save:
         key: bytes,
         start: int,
     ) -> None:
-        self.done = False
+        self.done = not ledger.fits(HOST, namespace, 1)
         self._ledger, self._writes = ledger, writes
-        self._namespace, self._key, self._start = namespace, key, start
+        self.namespace, self._key, self._start = namespace, key, start
         self._window: Run | None = None
         self._pin: Pin | None = None
         """Held while the window is bound for the host tier. Without it, the window is staged."""
@@ -32,9 +32,11 @@ class Save:
 
     def advance(self) -> Window | None:
         """Commit the last window and return the next. None means wait, unless `done` is set."""
+        if self.done:
+            return None
         self._commit()
-        self._ledger.tree.touch(self._namespace, self._key)
-        in_host, on_disk = self._ledger.tree.match(self._namespace, self._key)
+        self._ledger.tree.touch(self.namespace, self._key)
+        in_host, on_disk = self._ledger.tree.match(self.namespace, self._key)
         first = max(in_host, on_disk)
         job = self._last_job
         if job is not None and job.staged is not None:
@@ -43,7 +45,7 @@ class Save:
                 return None
             first = max(first, job.stop)
 
-        if first < self._start or first == self._namespace.blocks(self._key):
+        if first < self._start or first == self.namespace.blocks(self._key):
             if on_disk < in_host:
                 self._write_again(in_host)
             # Staged blocks cannot be found until they are written.
@@ -56,7 +58,11 @@ class Save:
     def copied_all(self) -> bool:
         """Whether stopping now would lose nothing, because only the disk is left to act."""
         job = self._last_job
-        return job is not None and job.stop == self._namespace.blocks(self._key)
+        return job is not None and job.stop == self.namespace.blocks(self._key)
+
+    def revoke(self) -> None:
+        """Its namespace has been cleared: commit nothing more."""
+        self.done = True
 
     def close(self) -> None:
         """Give back a window that was not committed. No copy may still be touching it."""
@@ -66,12 +72,12 @@ class Save:
         self._forget_window()
 
     def _room(self, first: int) -> int:
-        namespace = self._namespace
+        namespace = self.namespace
         count = min(namespace.blocks(self._key) - first, self._ledger.window_blocks(namespace))
         return count if self._writes is None else min(count, self._writes.room(namespace))
 
     def _reserve(self, first: int, count: int, in_host: int, on_disk: int) -> Run | None:
-        ledger, namespace = self._ledger, self._namespace
+        ledger, namespace = self._ledger, self.namespace
         if first == in_host and ledger.fits(HOST, namespace, first + 1):
             self._pin = ledger.tree.pin(namespace, self._key, HOST)
             if len(slots := ledger.reserve(HOST, namespace, count)):
@@ -97,7 +103,7 @@ class Save:
     def _write_again(self, blocks: int) -> None:
         """Queue host blocks that the disk has lost or never took, unless this save already has."""
         if self._writes is not None and self._last_job is None:
-            self._last_job = self._writes.add(self._namespace, self._head(blocks), new_blocks=0)
+            self._last_job = self._writes.add(self.namespace, self._head(blocks), new_blocks=0)
 
     def _commit(self) -> None:
         window, writes = self._window, self._writes
@@ -107,12 +113,12 @@ class Save:
         if self._pin is None:
             assert writes is not None
             self._last_job = writes.add_staged(key, window)
-        elif self._ledger.tree.match(self._namespace, key)[DISK] > window.start:
+        elif self._ledger.tree.match(self.namespace, key)[DISK] > window.start:
             self._ledger.discard(HOST, window)  # A staged save won; its bytes must not change.
         else:
             self._ledger.commit(HOST, key, window)
             if writes is not None:
-                self._last_job = writes.add(self._namespace, key, len(window.slots))
+                self._last_job = writes.add(self.namespace, key, len(window.slots))
         self._forget_window()
 
     def _forget_window(self) -> None:
@@ -120,4 +126,4 @@ class Save:
         self._window = self._pin = None
 
     def _head(self, blocks: int) -> bytes:
-        return self._namespace.head(self._key, blocks)
+        return self.namespace.head(self._key, blocks)

@@ -1,6 +1,7 @@
 """Write-through: which saved blocks go to the disk next. One write is in flight at a time."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from radixkv.core.namespace import Namespace
@@ -27,6 +28,7 @@ class Job:
     pin: Pin | None = None
     staged: Run | None = None
     ended: bool = False
+    revoked: bool = False
 
     @property
     def stop(self) -> int:
@@ -51,6 +53,7 @@ class Write:
     parent_digest: bytes
     sources: Offsets
     targets: Offsets
+    revoked: bool = False
 
 
 class WriteQueue:
@@ -77,7 +80,7 @@ class WriteQueue:
             return WINDOW_BLOCKS
         if self._queued_bytes >= MAX_QUEUED_BYTES:
             return 0
-        share = int(self._ledger.tiers[HOST].capacity_bytes * UNWRITTEN_SHARE)
+        share = int(self._ledger.allowance(HOST) * UNWRITTEN_SHARE)
         blocks = (share - self._unwritten_bytes) // namespace.slot_bytes
         return max(blocks, 0 if self._unwritten_bytes else 1)
 
@@ -123,8 +126,10 @@ class WriteQueue:
         if isinstance(move, Write):
             assert written is not None
             run = Run(move.namespace, move.start, written)
-            if self._source and ledger.tree.match(move.namespace, move.key)[HOST] > move.start:
-                ledger.discard(DISK, run)  # Another save won in the host; its bytes must stand.
+            # If another save has won in the host since these were staged, its bytes must stand.
+            in_host = ledger.tree.match(move.namespace, move.key)[HOST]
+            if move.revoked or (self._source and in_host > move.start):
+                ledger.discard(DISK, run)
             else:
                 ledger.commit(DISK, move.key, run)
         elif move is not None:
@@ -153,6 +158,14 @@ class WriteQueue:
             if isinstance(job, Job) and job is not self._source:
                 self._let_go(job)
 
+    def revoke(self, doomed: Callable[[Namespace], bool]) -> None:
+        """Namespaces are being cleared: nothing saved in them so far may reach the tree."""
+        for item in (*self._queue, self.in_flight):
+            if isinstance(item, Job | Write) and doomed(item.namespace):
+                item.revoked = True
+                if isinstance(item, Job) and item is not self._source:
+                    self._let_go(item)
+
     def _append(self, job: Job) -> Job:
         self._queue.append(job)
         self._queued_bytes += len(job.key) + JOB_BYTES
@@ -171,7 +184,7 @@ class WriteQueue:
         """Put the job's next blocks in flight. False if there is nothing more to do for it."""
         ledger, tree, namespace = self._ledger, self._ledger.tree, job.namespace
         in_host, start = tree.match(namespace, job.key)
-        if start == job.stop:
+        if start == job.stop or job.revoked:
             return False
         staged = None if job.ended or start < in_host else job.staged
         if staged is not None and start >= staged.start:

@@ -1,0 +1,75 @@
+"""Settings, each defined once for Python arguments, flags, variables and TOML files."""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from numbers import Real
+from pathlib import Path
+from typing import Any, Self
+
+from radixkv.core.sizes import parse_size
+
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
+
+
+def setting(default: Any, parse: Callable[[Any, str], Any], metavar: str, summary: str) -> Any:
+    """`parse` takes the value, as text or in its own type, and the name to blame."""
+    return field(default=default, metadata={"parse": parse, "metavar": metavar, "summary": summary})
+
+
+@dataclass(frozen=True)
+class Settings:
+    @classmethod
+    def parse(cls, **given: Any) -> Self:
+        """Settings that are None keep their defaults."""
+        parsers = {each.name: each.metadata["parse"] for each in fields(cls)}
+        return cls(**{k: parsers[k](value, k) for k, value in given.items() if value is not None})
+
+
+def parse_path(path: Any, name: str) -> Path:
+    if not (isinstance(path, str | os.PathLike) and path):
+        raise ValueError(f"{name} must be a path, not {path!r}")
+    return Path(path).expanduser().absolute()
+
+
+def parse_duration(duration: Any, name: str) -> float:
+    seconds = duration
+    if isinstance(duration, str) and (found := re.fullmatch(r"(\d*\.?\d+) ?([smhd]?)", duration)):
+        seconds = float(found[1]) * _SECONDS[found[2]]
+    if isinstance(seconds, bool) or not (isinstance(seconds, Real) and 0 < float(seconds) < 1e9):
+        raise ValueError(f"{name} must be seconds, or text such as '30m' or '2h', not {duration!r}")
+    return float(seconds)
+
+
+def parse_share(share: Any, name: str) -> float:
+    try:
+        text = str(share).strip()
+        fraction = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        fraction = math.nan
+    if not 0 < fraction <= 1:
+        raise ValueError(
+            f"{name} must be a share of each tier, such as 0.25 or '25%', not {share!r}"
+        )
+    return fraction
+
+
+@dataclass(frozen=True)
+class StoreSettings(Settings):
+    host_size: int = setting(1 << 30, parse_size, "SIZE", "RAM for the host tier (1GiB)")
+    disk_path: Path | None = setting(None, parse_path, "PATH", "a folder for a disk tier")
+    disk_size: int | None = setting(
+        None, parse_size, "SIZE", "the disk tier's size (the size that it has, or 10GiB)"
+    )
+    ttl: float | None = setting(
+        None, parse_duration, "TIME", "drop blocks that have not been used for this long"
+    )
+    salt_quota: float | None = setting(
+        None, parse_share, "SHARE", "the share of each tier that one salt may fill, such as 0.25"
+    )
+
+    def __post_init__(self) -> None:
+        if self.disk_size and self.disk_path is None:
+            raise ValueError("disk_size needs a disk_path")

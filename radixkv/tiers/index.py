@@ -1,0 +1,87 @@
+"""What can be asked of a store without any pages."""
+
+from collections.abc import Sequence
+
+from radixkv.core.arguments import TOKEN_DTYPE, Integers, index_array, retention_seconds
+from radixkv.core.hit import Hit
+from radixkv.core.namespace import MAX_KEY_BYTES, Identity, Label, Prefix, Scope
+from radixkv.tiers.backend import Backend, Depths
+from radixkv.tiers.calls import Calls
+
+
+class Index:
+    """One model's prefixes, as a scheduler sees them. `Store.index` makes one."""
+
+    def __init__(self, backend: Backend, calls: Calls, identity: Identity) -> None:
+        self.identity = identity
+        self.block_tokens = identity.block_tokens
+        self._backend, self._calls = backend, calls
+
+    def lookup(self, tokens: Integers, salt: Label = None, *, adapter: Label = None) -> Hit:
+        """Return the longest stored prefix of `tokens`. Moves no bytes and pins nothing."""
+        return self.lookup_many([tokens], [salt], adapters=[adapter])[0]
+
+    def lookup_many(
+        self,
+        prompts: Sequence[Integers],
+        salts: Sequence[Label] | None = None,
+        *,
+        adapters: Sequence[Label] | None = None,
+    ) -> list[Hit]:
+        """`lookup` for each prompt, with its own salt and adapter, in one round trip."""
+        labels = [[None] * len(prompts) if given is None else given for given in (salts, adapters)]
+        if any(isinstance(given, Label) or len(given) != len(prompts) for given in labels):
+            raise ValueError("salts and adapters must be lists with one entry for each prompt")
+        prefixes = list(map(self._prefix, prompts, *labels))
+        with self._calls.blocking():
+            return list(map(self._hit, self._backend.match(prefixes)))
+
+    def exists(
+        self, keys: Sequence[bytes], salt: Label = None, *, adapter: Label = None
+    ) -> list[bool]:
+        """Say which blocks are stored. `keys` are an engine's own chained hashes, of one width."""
+        scope = self._hash_scope(keys, salt, adapter)
+        with self._calls.blocking():
+            return self._known(scope, keys)
+
+    def prefetch(self, tokens: Integers, salt: Label = None, *, adapter: Label = None) -> Hit:
+        """Bring as much of a prefix into RAM as fits, and return where it is now."""
+        prefix = self._prefix(tokens, salt, adapter)
+        with self._calls.blocking():
+            return self._hit(self._backend.prefetch(prefix))
+
+    def retain(
+        self, tokens: Integers, seconds: float, salt: Label = None, *, adapter: Label = None
+    ) -> int:
+        """Evict the stored part of a prefix last, for up to an hour. Return the tokens retained.
+
+        It is a hint: retained prefixes may fill half of the host tier, and still give way if
+        nothing else can.
+        """
+        prefix, seconds = self._prefix(tokens, salt, adapter), retention_seconds(seconds)
+        with self._calls.blocking():
+            return self._backend.retain(prefix, seconds) * self.block_tokens
+
+    def _hit(self, depths: Depths) -> Hit:
+        blocks = {"host": depths.in_host, "disk": depths.stored - depths.in_host}
+        return Hit.of_blocks(blocks, self.block_tokens)
+
+    def _known(self, scope: Scope, keys: Sequence[bytes]) -> list[bool]:
+        return self._backend.known(scope, b"".join(keys)) if keys else []
+
+    def _prefix(self, tokens: Integers, salt: Label, adapter: Label) -> Prefix:
+        packed = index_array(tokens, "tokens")
+        if len(packed) > (limit := MAX_KEY_BYTES // TOKEN_DTYPE.itemsize):
+            raise ValueError(f"there are {len(packed)} tokens, past the limit of {limit}")
+        key = packed[: len(packed) - len(packed) % self.block_tokens].tobytes()
+        return Prefix(self.identity.scope(salt, adapter), key)
+
+    def _hash_scope(self, keys: Sequence[bytes], salt: Label, adapter: Label) -> Scope:
+        if isinstance(keys, Label) or not all(isinstance(key, bytes) and key for key in keys):
+            raise ValueError("keys must be a list of block hashes, each as bytes")
+        widths = sorted(set(map(len, keys))) or [1]
+        if len(widths) > 1:
+            raise ValueError(f"keys must all have one width, not {widths} bytes")
+        if widths[0] * len(keys) > MAX_KEY_BYTES:
+            raise ValueError(f"keys must come to at most {MAX_KEY_BYTES} bytes")
+        return self.identity.scope(salt, adapter, widths[0])

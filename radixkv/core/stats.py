@@ -21,6 +21,8 @@ class Faults:
 
     damaged_blocks: int = 0
     """Blocks that could not be read, failed their checksum or had lost their parent."""
+    dropped_loads: int = 0
+    """Loads that ended early because they were late, cancelled or lost their client."""
     dropped_saves: int = 0
     """Saves that gave up waiting for room or lost their client, and so left out their tail."""
     dropped_writes: int = 0

@@ -31,15 +31,18 @@ class Calls:
         self.saves = Workers(1, "save")  # One, so that the pieces of a prefix arrive in order.
         self._changed = threading.Condition()
         self._open = 0
+        self._callers: list[int] = []
         self._closed = False
         self._process = os.getpid()
 
     @contextmanager
     def blocking(self) -> Iterator[None]:
         self._enter()
+        self._callers.append(caller := threading.get_ident())
         try:
             yield
         finally:
+            self._callers.remove(caller)
             self._leave()
 
     def start(self, workers: Workers, task: Callable[[threading.Event], T]) -> Transfer[T]:
@@ -50,12 +53,16 @@ class Calls:
         return Transfer(future, hurry)
 
     def wait_for_saves(self) -> None:
+        if self.saves.is_current():
+            raise Error("a save's callback cannot wait for the store's saves")
         self.saves.submit(lambda: None).result()
 
     def close(self) -> bool:
         """Refuse new calls and wait for the open ones. False if closing is not this call's job."""
         if os.getpid() != self._process:
             return False
+        if threading.get_ident() in self._callers or self.saves.is_current():
+            raise Error("a store cannot be closed from inside a call to it, as by a signal handler")
         with self._changed:
             if self._closed:
                 return False

@@ -76,7 +76,8 @@ class Driver:
         machine, namespace = self._machine, prefix.scope.namespaces[rank]
         with machine.now() as ledger:
             key = _share(prefix, max(map(ledger.allowance, (HOST, DISK))))
-            save = Save(ledger, machine.writes, namespace, key, prefix.start)
+            use_disk = machine.disk_problem() is None
+            save = Save(ledger, machine.writes, namespace, key, prefix.start, use_disk=use_disk)
             return LocalLease(machine, save, partial(self._stored, prefix))
 
     def load(

@@ -86,8 +86,10 @@ class LocalLease:
     def close(self) -> None:
         machine, state = self._machine, self._state
         with machine.changed:
-            if isinstance(state, Save) and not (state.done or state.copied_all):
-                machine.ledger.faults.dropped_saves += 1
+            if isinstance(state, Load):
+                machine.ledger.faults.dropped_loads += not state.done
+            else:
+                machine.ledger.faults.dropped_saves += not (state.done or state.copied_all)
             self.done = True
             state.close()
             machine.leases.discard(state)

@@ -111,7 +111,7 @@ class Pages:
         for at in range(0, len(ids), step):
             some_ids, some_slots = ids[at : at + step], slots[at : at + step]
             shape = (len(some_ids), self._slot_bytes)
-            buffer = self.stream.empty(shape) if self.stream else np.zeros(shape, np.uint8)
+            buffer = self.stream.zeros(shape) if self.stream else np.zeros(shape, np.uint8)
             if not to_pages:
                 self._copy_rows(some_ids, buffer, to_pages)
             for run in contiguous_runs(some_slots, self._slot_bytes):

@@ -1,18 +1,20 @@
 """All that page copies need from CUDA: a stream of their own, events, and a page-locked arena."""
 
+import logging
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TypeAlias
 
 import torch
 
-from radixkv.core.errors import Error
 from radixkv.core.slots import Bytes, Offsets
 from radixkv.transfer.arena import Arena
 
 Marker: TypeAlias = "torch.cuda.Event | None"
+
+logger = logging.getLogger(__name__)
 
 _locking = threading.Lock()
 _HOST_REGISTER_PORTABLE = 1  # Page-locked for every GPU, not only the current one.
@@ -31,14 +33,16 @@ class CopyStream:
 
     def page_lock(self, arena: Arena) -> None:
         with _locking, torch.cuda.device(self._device):
-            if arena.unlock is None:
-                runtime, address = torch.cuda.cudart(), arena.bytes.ctypes.data
-                status = runtime.cudaHostRegister(
-                    address, len(arena.bytes), _HOST_REGISTER_PORTABLE
-                )
-                if int(status):
-                    raise Error(f"CUDA cannot page-lock the host tier ({status}): lower host_size")
+            if arena.unlock is not None:
+                return
+            runtime, address = torch.cuda.cudart(), arena.bytes.ctypes.data
+            status = runtime.cudaHostRegister(address, len(arena.bytes), _HOST_REGISTER_PORTABLE)
+            if not int(status):
                 arena.unlock = partial(runtime.cudaHostUnregister, address)
+                return
+            logger.warning("CUDA cannot page-lock the host tier (%s), so copies are slower", status)
+            with suppress(RuntimeError):  # The next kernel launch would be blamed for the failure.
+                self.zeros((1, 1)).add_(1)
 
     def mark(self) -> Marker:
         event: Marker = torch.cuda.current_stream(self._device).record_event()
@@ -58,8 +62,8 @@ class CopyStream:
         finally:
             stream.synchronize()
 
-    def empty(self, shape: tuple[int, int]) -> torch.Tensor:
-        return torch.empty(shape, dtype=torch.uint8, device=self._device)
+    def zeros(self, shape: tuple[int, int]) -> torch.Tensor:
+        return torch.zeros(shape, dtype=torch.uint8, device=self._device)
 
     def index(self, ids: Offsets) -> torch.Tensor:
         return torch.from_numpy(ids).to(self._device, non_blocking=True)

@@ -15,8 +15,15 @@ class Workers:
     def __init__(self, count: int, name: str) -> None:
         self.count = count
         self._tasks: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
-        for _ in range(count):
-            threading.Thread(target=self._work, name=f"radixkv-{name}", daemon=True).start()
+        self._threads = [
+            threading.Thread(target=self._work, name=f"radixkv-{name}", daemon=True)
+            for _ in range(count)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def is_current(self) -> bool:
+        return threading.current_thread() in self._threads
 
     def submit(self, task: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()

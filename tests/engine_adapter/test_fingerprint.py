@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from radixkv.engine_adapter import fingerprint
-from tests.engine_adapter.models import prompt, save_model
+from tests.engine_adapter.models import assert_matches, prompt, save_model
 
 
 @pytest.fixture
@@ -38,6 +38,13 @@ def test_the_weights_decide_and_not_the_folder(reused, tmp_path, monkeypatch):
     assert (weights.stat().st_size, weights.stat().st_ino) == (stat.st_size, stat.st_ino)
     assert reused(folder) == 0
     assert reused(copy) == 20
+
+
+def test_overwriting_the_file_does_not_reach_a_running_decoder(open_decoder, plain_llama, tmp_path):
+    weights = save_model(tmp_path / "model") / "model.safetensors"
+    decoder = open_decoder(model=weights.parent)
+    weights.write_bytes((save_model(tmp_path / "other", seed=1) / weights.name).read_bytes())
+    assert_matches(plain_llama, prompt(1, 9), *decoder.generate([prompt(1, 9)], logprobs=9))
 
 
 def test_the_config_and_dtype_count_too(reused, llama, tmp_path):

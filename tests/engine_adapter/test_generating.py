@@ -1,5 +1,6 @@
 """Sampling, stopping, streaming, and what a caller can get wrong."""
 
+import json
 from collections import Counter
 
 import numpy as np
@@ -11,7 +12,7 @@ import radixkv
 from radixkv.engine_adapter.decoder.options import Options
 from radixkv.engine_adapter.decoder.sampling import Sampler
 from radixkv.engine_adapter.decoder.text import TextStream
-from tests.engine_adapter.models import prompt, save_model
+from tests.engine_adapter.models import assert_matches, prompt, save_model
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -126,6 +127,7 @@ def test_text_never_splits_a_character_or_leaks_a_stop_string(stop, expected):
         ([[1]], {"stop": [""]}, "stop must be"),
         ([[1]], {"stop": "x"}, "needs a tokenizer"),
         ([[1]], {"salt": 3}, "salt"),
+        ([[1]], {"max_new_tokens": 3}, "max_new_tokens is not an option"),
     ],
 )
 def test_a_bad_request_names_its_cause(open_decoder, prompts, options, cause):
@@ -163,6 +165,13 @@ def test_a_broken_checkpoint_is_refused(tmp_path):
     (tmp_path / "model.safetensors").write_bytes(b"cut off")
     with pytest.raises(radixkv.ModelError, match="cannot load"):
         radixkv.Decoder.from_pretrained(tmp_path)
+
+
+def test_output_flags_in_a_config_do_not_matter(open_decoder, plain_llama, tmp_path):
+    config = save_model(tmp_path) / "config.json"
+    flags = {"return_dict": False, "output_attentions": True}
+    config.write_text(json.dumps(json.loads(config.read_text()) | flags))
+    assert_matches(plain_llama, [5, 6], *open_decoder(model=tmp_path).generate([[5, 6]]))
 
 
 def test_closing_cancels_what_is_running(open_decoder):

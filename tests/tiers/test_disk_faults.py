@@ -5,6 +5,7 @@ import os
 import resource
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -126,7 +127,34 @@ def test_a_stuck_read_ends_the_hit_and_never_reaches_the_pages(open_store, hang)
     assert stats.host.reserved_bytes == 6 * BLOCK  # No timer frees what a read may still touch.
     released.set()
     check_settled(store)
-    assert engine.load(tokens) == {"host": 4, "disk": 6}
+    assert engine.load(tokens) == {"host": 10}  # What was read late is kept.
+
+
+def test_stuck_reads_leave_half_of_ram_serving(open_store, hang):
+    with open_store() as store:
+        for seed in range(4):
+            Engine(store).save(prompt(seed, 16))
+    store = open_store(32 * BLOCK)
+    released = hang("preadv")
+    with ThreadPoolExecutor(4) as threads:
+        assert not any(threads.map(lambda seed: Engine(store).load(prompt(seed, 16)), range(4)))
+    engine = Engine(store)
+    assert engine.save(prompt(0, 16)) == 16  # The disk has it too, but cannot serve it.
+    assert engine.load(prompt(0, 16)) == {"host": 16}
+    released.set()
+    check_settled(store)
+
+
+def test_ram_takes_a_prefix_whose_head_is_on_a_failing_disk(open_store, monkeypatch):
+    tokens = prompt(1, 20)
+    with open_store() as store:
+        Engine(store).save(tokens[:4])
+    engine = Engine(store := open_store())
+    monkeypatch.setattr(os, "pwritev", failing(errno.ENOSPC))
+    engine.save(prompt(2, 1))
+    wait_until(lambda: store.stats().disk_problem)
+    assert engine.save(tokens) == 20
+    assert engine.load(tokens) == {"host": 20}
 
 
 def test_a_read_error_is_a_counted_miss(open_store, monkeypatch):

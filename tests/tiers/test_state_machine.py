@@ -187,6 +187,7 @@ class Simulation:
             if not (self.leases or self.reads or self.writes.in_flight or self.writes._queue):
                 break
         assert not self.leases
+        assert self.ledger.reading_bytes == 0
         assert not self.ledger.busy(HOST)
         assert not self.ledger.busy(DISK)
         assert self.writes._unwritten_bytes == self.writes._queued_bytes == 0
@@ -203,12 +204,12 @@ def simulate(seed):
     return run
 
 
-@pytest.mark.parametrize("first_seed", range(0, 120, 30))
+@pytest.mark.parametrize("first_seed", range(0, 150, 50))
 def test_no_interleaving_breaks_an_invariant(first_seed, monkeypatch):
     monkeypatch.setattr(load_module, "READ_BYTES", 2 * UNIT)
     monkeypatch.setattr(write_queue, "WRITE_BYTES", 4 * UNIT)
     runs = []
-    for seed in range(first_seed, first_seed + 30):
+    for seed in range(first_seed, first_seed + 50):
         print("seed", seed)
         runs.append(simulate(seed))
     assert sum(run.loaded[HOST] for run in runs) > 100

@@ -220,6 +220,16 @@ def test_an_interrupted_copy_stores_nothing_and_leaks_nothing(open_store, monkey
     assert engine.load(tokens) == {"host": 4}
 
 
+def test_closing_from_inside_a_call_is_an_error_and_not_a_deadlock(open_store, monkeypatch):
+    engine = Engine(store := open_store())
+    monkeypatch.setattr(engine.cache._pages, "read", lambda *_: store.close())
+    with pytest.raises(radixkv.Error, match="inside a call"):
+        engine.save(prompt(1, 1))
+    monkeypatch.setattr(engine.cache._pages, "read", lambda *_: store.flush())
+    with pytest.raises(radixkv.Error, match="cannot wait"):
+        engine.cache.start_save(prompt(1, 1), [0]).future.result(10)
+
+
 def test_a_closed_store_says_so(open_store):
     store = open_store()
     engine = Engine(store)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,6 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
 from transformers.utils.hub import cached_file
 
 from radixkv.core.errors import ModelError
@@ -39,18 +39,25 @@ def load_checkpoint(
 ) -> Checkpoint:
     target = _choose_device(device)
     weights_dtype, began_ns = _choose_dtype(dtype, target), time.time_ns()
-    load_config(name)
+    config = load_config(name)
     with _loading(name):
         folder = _folder_of(name)
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=weights_dtype, attn_implementation=ATTENTION_NAME, output_loading_info=True
+            name,
+            config=config,
+            dtype=weights_dtype,
+            attn_implementation=ATTENTION_NAME,
+            output_loading_info=True,
         )
+        model, report = loaded
+        # On a thread that ends, so that its OpenMP team does not linger and slow the decoder's.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(_take_weights, model, target).result()
         unmoved = _folder_of(name) == folder  # A hub name can move to a new revision meanwhile.
-    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise ModelError(f"{name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
     identity = fingerprint(model, folder if unmoved else None, began_ns)
-    return Checkpoint(model.to(target).eval(), load_tokenizer(name), identity)
+    return Checkpoint(model.eval(), load_tokenizer(name), identity)
 
 
 def load_config(name: str) -> transformers.PreTrainedConfig:
@@ -60,6 +67,7 @@ def load_config(name: str) -> transformers.PreTrainedConfig:
             name, trust_remote_code=False
         )
     check_supported(config)
+    config.output_attentions, config.return_dict = False, True
     return config
 
 
@@ -71,11 +79,17 @@ def load_tokenizer(name: str) -> transformers.PreTrainedTokenizerBase | None:
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 
+def _take_weights(model: torch.nn.Module, device: torch.device) -> None:
+    """Copy them out of their mapped files, which could be overwritten under a running decoder."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.data.to(device, copy=True)
+
+
 @contextmanager
 def _loading(name: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+    except Exception as error:  # The libraries underneath have many kinds.
         raise ModelError(f"cannot load the model {name!r}: {error}") from error
 
 

@@ -117,7 +117,7 @@ class Decoder:
     ) -> list[Generation]:
         if (loop := self._loop) is None:
             raise Error("the decoder is closed")
-        options = Options(**given)
+        options = Options.of(given)
         if options.stop_strings and self.tokenizer is None:
             raise ValueError("stop needs a tokenizer, and this model has none")
         requests = [self._request(loop, name, prompt, options) for name, prompt in prompts.items()]

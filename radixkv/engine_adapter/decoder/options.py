@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Real
+from typing import Any
 
 from radixkv.core.arguments import index_array, whole_number
 from radixkv.core.namespace import Label
@@ -24,6 +25,13 @@ class Options:
     logprobs: int | None = None
     """Report each token's log-probability, and those of this many of the likeliest tokens."""
     salt: Label = None
+
+    @classmethod
+    def of(cls, given: dict[str, Any]) -> "Options":
+        names = [each.name for each in fields(cls)]
+        if unknown := given.keys() - names:
+            raise ValueError(f"{min(unknown)} is not an option. They are {', '.join(names)}")
+        return cls(**given)
 
     def __post_init__(self) -> None:
         for name, minimum in (("max_tokens", 1), ("top_k", 1), ("logprobs", 0), ("seed", -(2**63))):

@@ -97,7 +97,9 @@ class Transfers:
             table.computed += hit.tokens
             self._device.commit(table)
         now = time.monotonic()
-        return [request for request, load in self.loads.items() if load.late_at < now]
+        if late := [request for request, load in self.loads.items() if load.late_at < now]:
+            self._warn(TimeoutError("a load is late"))
+        return late
 
     def abandon_load(self, request: Request) -> None:
         """Giving up does not stop a copy, so its blocks stay out of use until it has ended."""

@@ -55,6 +55,7 @@ class Ledger:
         self.faults = Faults()
         self.stale_records: list[Run] = []
         """Blocks that have left the disk. Their records go before the next write reuses a slot."""
+        self.reading_bytes = 0
         self._ttl_ns = int(ttl_s * 1e9) if ttl_s else None
         self._salt_quota = salt_quota
         self._salt_bytes: tuple[Counter[bytes], ...] = (Counter(), Counter())
@@ -96,6 +97,11 @@ class Ledger:
         """The most that one load or save reserves at a time, which leaves room for others."""
         size = min(WINDOW_BYTES, self.allowance(HOST) // 4)
         return max(1, min(size // namespace.slot_bytes, WINDOW_BLOCKS))
+
+    def reading_room(self, namespace: Namespace) -> int:
+        """Reads in flight may take half of the host tier, so that stuck ones cannot take it all."""
+        room = self.tiers[HOST].capacity_bytes // 2 - self.reading_bytes
+        return max(room // namespace.slot_bytes, 0 if self.reading_bytes else 1)
 
     def reserve(self, tier: int, namespace: Namespace, count: int) -> Offsets:
         """Return `count` slots, evicting as needed, or fewer if the rest of the tier is pinned."""

@@ -67,6 +67,7 @@ class Load:
 
     def complete(self, read: Read, good_blocks: int) -> None:
         read.good_blocks = good_blocks
+        self._ledger.reading_bytes -= read.blocks.size_bytes
         if good_blocks < len(read.targets):
             bad = read.blocks.slots[good_blocks : good_blocks + 1]
             self._ledger.drop_damaged(
@@ -83,9 +84,9 @@ class Load:
         """Give back everything but what reads in flight still touch. `complete` frees that."""
         self.done = self._closed = True
         self._retire()
-        for read in [read for read in self._reads if read.good_blocks is not None]:
-            self._reads.remove(read)
-            self._ledger.release(HOST, self.namespace, read.targets)
+        while self._reads and self._reads[0].good_blocks is not None:
+            self._lent.append(self._reads.popleft())
+            self._retire()  # What has been read is kept, so that the next load is quicker.
         if not self._reads:
             self._ledger.unpin(self._disk_pin)
 
@@ -106,7 +107,7 @@ class Load:
         ledger, namespace = self._ledger, self.namespace
         per_read = max(1, READ_BYTES // namespace.slot_bytes)
         held = sum(len(read.targets) for read in (*self._reads, *self._lent))
-        room = ledger.window_blocks(namespace) - held
+        room = min(ledger.window_blocks(namespace) - held, ledger.reading_room(namespace))
         while self._unread is not None and (count := min(per_read, room, len(self._unread.slots))):
             targets = ledger.reserve(HOST, namespace, count)
             if not len(targets):
@@ -114,6 +115,7 @@ class Load:
             _, start, slots = self._unread
             self._unread = Run(namespace, start + len(targets), slots[len(targets) :])
             read = Read(Run(namespace, start, slots[: len(targets)]), targets)
+            ledger.reading_bytes += read.blocks.size_bytes
             self._reads.append(read)
             self.new_reads.append(read)
             room -= len(targets)

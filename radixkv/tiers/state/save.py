@@ -12,6 +12,8 @@ class Save:
     Only blocks that no tier has are copied. Those that cannot extend the host's part of the
     prefix, because it is full or the blocks before them are on disk alone, are staged: they pass
     through host slots to the disk. A save never waits while it holds a pin.
+
+    Without `use_disk`, what the disk has does not count, so RAM can serve it while the disk cannot.
     """
 
     def __init__(
@@ -21,10 +23,13 @@ class Save:
         namespace: Namespace,
         key: bytes,
         start: int,
+        *,
+        use_disk: bool = True,
     ) -> None:
         self.done = not ledger.fits(HOST, namespace, 1)
         self._ledger, self._writes = ledger, writes
         self.namespace, self._key, self._start = namespace, key, start
+        self._use_disk = use_disk
         self._window: Run | None = None
         self._pin: Pin | None = None
         """Held while the window is bound for the host tier. Without it, the window is staged."""
@@ -36,7 +41,7 @@ class Save:
             return None
         self._commit()
         self._ledger.tree.touch(self.namespace, self._key)
-        in_host, on_disk = self._ledger.tree.match(self.namespace, self._key)
+        in_host, on_disk = self._depths()
         first = max(in_host, on_disk)
         job = self._last_job
         if job is not None and job.staged is not None:
@@ -71,6 +76,10 @@ class Save:
             self._ledger.discard(HOST, self._window)
         self._forget_window()
 
+    def _depths(self) -> tuple[int, int]:
+        in_host, on_disk = self._ledger.tree.match(self.namespace, self._key)
+        return in_host, on_disk if self._use_disk else 0
+
     def _room(self, first: int) -> int:
         namespace = self.namespace
         count = min(namespace.blocks(self._key) - first, self._ledger.window_blocks(namespace))
@@ -89,6 +98,7 @@ class Save:
         if (
             self._writes is None
             or self._writes.fault
+            or not self._use_disk
             or not ledger.fits(DISK, namespace, first + 1)
         ):
             self.done = True
@@ -113,7 +123,7 @@ class Save:
         if self._pin is None:
             assert writes is not None
             self._last_job = writes.add_staged(key, window)
-        elif self._ledger.tree.match(self.namespace, key)[DISK] > window.start:
+        elif self._depths()[DISK] > window.start:
             self._ledger.discard(HOST, window)  # A staged save won; its bytes must not change.
         else:
             self._ledger.commit(HOST, key, window)

@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+GENERATED := radixkv/sidecar/generated
+STUBS := .
 
-.PHONY: demo test lint format bench
+.PHONY: demo test lint format stubs bench
 
 demo: $(INSTALLED)
 	$(BIN)/radixkv demo
@@ -14,11 +16,18 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
+	rm -rf build/stubs && $(MAKE) stubs STUBS=build/stubs
+	diff -r -x __init__.py -x __pycache__ build/stubs/$(GENERATED) $(GENERATED)
 
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+stubs: $(INSTALLED)
+	mkdir -p $(STUBS)
+	$(BIN)/python -m grpc_tools.protoc -I$(GENERATED)=proto proto/sidecar.proto \
+		--python_out=$(STUBS) --pyi_out=$(STUBS) --grpc_python_out=$(STUBS)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m bench $(ONLY)

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from radixkv.core.errors import DiskError, Error, ModelError
+from radixkv.core.errors import DiskError, Error, ModelError, SidecarError
 from radixkv.core.hit import Hit
 from radixkv.core.namespace import Identity
 from radixkv.tiers.cache import Cache
@@ -12,6 +12,7 @@ from radixkv.tiers.store import Store, open
 
 if TYPE_CHECKING:
     from radixkv.engine_adapter.decoder.decoder import Decoder
+    from radixkv.sidecar.client import connect
 
 __all__ = [
     "Cache",
@@ -22,12 +23,17 @@ __all__ = [
     "Identity",
     "Index",
     "ModelError",
+    "SidecarError",
     "Store",
+    "connect",
     "open",
 ]
 
+# Imported on first use, since they bring in torch and transformers, and gRPC.
+_LAZY = {"Decoder": "radixkv.engine_adapter.decoder.decoder", "connect": "radixkv.sidecar.client"}
+
 
 def __getattr__(name: str) -> object:
-    if name == "Decoder":  # Imported on first use, since it brings in torch and transformers.
-        return import_module("radixkv.engine_adapter.decoder.decoder").Decoder
+    if name in _LAZY:
+        return getattr(import_module(_LAZY[name]), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,10 +1,12 @@
+import tempfile
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-import radixkv
+from tests.modes import open_in_mode
 
 settings.register_profile(
     "seeded",
@@ -33,12 +35,25 @@ def folder(tmp_path):
 
 
 @pytest.fixture
-def open_store(folder, cleanup):
+def socket_path(cleanup):
+    """pytest's own folders have names too long for a Unix socket."""
+    return Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "kv.sock")
+
+
+@pytest.fixture
+def mode():
+    """Tests of the store's contract parametrize this with `every_mode`."""
+    return "embedded"
+
+
+@pytest.fixture
+def open_store(folder, socket_path, cleanup, mode):
     """Opens stores that share one disk folder, and closes them after the test."""
 
-    def open_store(host_size="4MiB", disk_size="16MiB"):
-        store = radixkv.open(host_size, folder if disk_size else None, disk_size)
-        return cleanup.enter_context(store)
+    def open_store(host_size="4MiB", disk_size="16MiB", **settings):
+        settings |= {"host_size": host_size, "disk_size": disk_size}
+        settings["disk_path"] = folder if disk_size else None
+        return cleanup.enter_context(open_in_mode(mode, socket_path, **settings))
 
     return open_store
 

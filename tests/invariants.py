@@ -61,5 +61,6 @@ def check_settled(store):
         return not (stats.pins or stats.host.reserved_bytes or stats.disk.reserved_bytes)
 
     wait_until(settled)
-    with store._backend._machine.now() as ledger:
+    driver = store.sidecar.driver if hasattr(store, "sidecar") else store._backend
+    with driver._machine.now() as ledger:
         check_ledger(ledger)

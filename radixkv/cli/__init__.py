@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from radixkv.cli import demo
+from radixkv.cli import clear, demo, sidecar, stats, verify
 from radixkv.core.errors import Error
 
-COMMANDS = {"demo": demo}
+COMMANDS = {"demo": demo, "sidecar": sidecar, "stats": stats, "clear": clear, "verify": verify}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -2,7 +2,6 @@
 
 import codecs
 import gzip
-import unicodedata
 import zlib
 from pathlib import Path
 
@@ -18,8 +17,8 @@ _MARKS = {
 _OTHER_FORMATS = {b"%PDF-": "a PDF", b"PK\x03\x04": "a Word or zip file", b"{\\rtf": "rich text"}
 
 
-def read_text(path: Path) -> str:
-    """Return the text with plain line ends, and without a byte-order mark or outer white space."""
+def read_text(path: Path, *, allow_empty: bool = False) -> str:
+    """Return the text with plain line ends, and without a byte-order mark or trailing spaces."""
     data = _read(path)
     for start, kind in _OTHER_FORMATS.items():
         if data.startswith(start):
@@ -33,10 +32,8 @@ def read_text(path: Path) -> str:
         raise ValueError(f"{path}, line {line}, is not valid {name}: save it as UTF-8") from None
     if "\0" in text:
         raise ValueError(f"{path} has NUL bytes, so it is not text in UTF-8: save it as that")
-    text = "\n".join(
-        line.rstrip() for line in unicodedata.normalize("NFC", text).splitlines()
-    ).strip()
-    if not text:
+    text = "\n".join(line.rstrip() for line in text.splitlines()).rstrip()
+    if not (text or allow_empty):
         raise ValueError(f"{path} is empty")
     return text
 
@@ -51,5 +48,5 @@ def _read(path: Path) -> bytes:
             f"cannot read {path}: {getattr(error, 'strerror', None) or error}"
         ) from None
     if len(data) > MAX_BYTES:
-        raise ValueError(f"{path} is over {MAX_BYTES >> 20} MiB, far more than a context holds")
+        raise ValueError(f"{path} is over {MAX_BYTES >> 20} MiB, which is too large")
     return data

@@ -11,3 +11,7 @@ class DiskError(Error):
 
 class ModelError(Error):
     """A model cannot be loaded, or cannot be served exactly."""
+
+
+class SidecarError(Error):
+    """A sidecar cannot be started, or a control call to one failed."""

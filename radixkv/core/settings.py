@@ -56,6 +56,13 @@ def parse_share(share: Any, name: str) -> float:
     return fraction
 
 
+def parse_switch(switch: Any, name: str) -> bool:
+    text = str(switch).lower()
+    if text not in ("true", "false", "1", "0", "yes", "no"):
+        raise ValueError(f"{name} must be true or false, not {switch!r}")
+    return text in ("true", "1", "yes")
+
+
 @dataclass(frozen=True)
 class StoreSettings(Settings):
     host_size: int = setting(1 << 30, parse_size, "SIZE", "RAM for the host tier (1GiB)")

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TypeAlias
 
+import numpy as np
 import torch
 
 from radixkv.core.slots import Bytes, Offsets
@@ -70,4 +71,6 @@ class CopyStream:
 
     @staticmethod
     def copy(target: torch.Tensor | Bytes, source: torch.Tensor | Bytes) -> None:
+        if isinstance(source, np.ndarray) and not source.flags.writeable:
+            source = source.copy()  # As Flight delivers it. torch has no read-only tensors.
         torch.as_tensor(target).copy_(torch.as_tensor(source), non_blocking=True)

@@ -1,5 +1,4 @@
 import gzip
-import unicodedata
 
 import pytest
 
@@ -13,8 +12,7 @@ TEXT = "Café rules\n\n  1. Be kind."
     [
         *(TEXT.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32")),
         ("\ufeff" + TEXT).encode("utf-16-be"),
-        *(f"\n{TEXT}\n\n".replace("\n", end).encode() for end in ("\r\n", "\r", " \t\n")),
-        unicodedata.normalize("NFD", TEXT).encode(),
+        *(f"{TEXT}\n\n".replace("\n", end).encode() for end in ("\r\n", "\r", " \t\n")),
         gzip.compress(TEXT.encode(), mtime=0),
     ],
     ids=repr,

@@ -14,6 +14,7 @@ from radixkv.transfer.pages import Pages
 from tests.engine_adapter.models import assert_matches, prompt
 from tests.helpers import wait_until
 from tests.invariants import check_settled, check_tree
+from tests.modes import every_mode
 
 EXACT = {"ignore_eos": True, "logprobs": 20}
 
@@ -106,6 +107,7 @@ def test_a_prompt_that_hits_in_full_still_computes_a_token(open_decoder, plain_l
     close_and_check_blocks(decoder)
 
 
+@every_mode
 def test_one_hit_can_span_every_tier(open_store, open_decoder, plain_llama):
     tokens = prompt(1, 50)
     with open_store() as store, open_decoder(store) as decoder:
@@ -245,6 +247,7 @@ def test_a_failed_step_fails_only_its_requests(open_decoder, plain_llama, monkey
     close_and_check_blocks(decoder)
 
 
+@every_mode
 def test_chats_on_tiny_tiers_with_slow_copies(open_store, open_decoder, plain_llama, monkeypatch):
     delays, real = random.Random(0), Pages._copy
 

@@ -4,10 +4,12 @@ import torch
 
 import radixkv
 from tests.helpers import Engine, prompt
+from tests.modes import every_mode
 
 TOKENS = prompt(1, 3)
 
 
+@every_mode
 @pytest.mark.parametrize("call", ["save", "load"])
 @pytest.mark.parametrize(
     ("arguments", "cause"),
@@ -29,6 +31,8 @@ TOKENS = prompt(1, 3)
         ({"block_ids": [0, 1, 256]}, r"block_ids\[2\] is 256, which is out of range"),
         ({"block_ids": [0, 1, -1]}, "negative"),
         ({"block_ids": [0, 1, 2.0]}, "integers"),
+        ({"tokens": np.zeros(2**22 + 1, int)}, "past the limit of 4194304"),
+        ({"salt": "x" * 20_000}, "past the limit"),
         ({"start": -1}, "start"),
         ({"start": 4}, "start is block 4"),
         ({"salt": 7}, "salt must be"),
@@ -78,6 +82,9 @@ def test_a_bad_attach_names_its_cause(open_store, arguments, cause):
         ({"host_size": "plenty"}, "host_size must be bytes or text"),
         ({"host_size": "900TiB"}, "host_size is 900 TiB, but there is only"),
         ({"disk_size": "1GiB"}, "needs a disk_path"),
+        ({"ttl": "soon"}, "ttl must be"),
+        ({"ttl": 0}, "ttl must be"),
+        ({"salt_quota": "1GiB"}, "salt_quota must be a share"),
         ({"disk_path": ""}, "disk_path must"),
     ],
 )

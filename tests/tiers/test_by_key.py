@@ -7,6 +7,9 @@ import pytest
 import torch
 
 from tests.invariants import check_settled
+from tests.modes import every_mode
+
+pytestmark = every_mode
 
 BLOCK = 4096
 

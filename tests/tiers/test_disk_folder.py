@@ -15,6 +15,7 @@ from radixkv.tiers.disk import records
 from radixkv.tiers.disk.index import Index
 from tests.helpers import BLOCK, Engine, prompt
 from tests.invariants import check_settled
+from tests.modes import every_mode
 
 TOKENS = prompt(1, 10)
 
@@ -52,6 +53,7 @@ def edit_records(folder, edit):
     index.close()
 
 
+@every_mode
 @pytest.mark.parametrize("while_open", [False, True])
 @pytest.mark.parametrize("damage", [flip_a_bit, misplace_a_block, truncate])
 def test_a_hit_ends_at_the_last_good_block_and_saving_repairs(

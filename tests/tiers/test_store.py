@@ -1,21 +1,17 @@
-"""What a store promises its callers."""
+"""What a store promises its callers, whether it is embedded or a sidecar, near or far."""
 
 import itertools
-import os
-import subprocess
-import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 import radixkv
-from tests.helpers import BLOCK, BLOCK_TOKENS, Engine, prompt
+from tests.helpers import BLOCK, Engine, prompt
 from tests.invariants import check_settled
+from tests.modes import every_mode
+
+pytestmark = every_mode
 
 
 def test_a_prefix_comes_from_ram_then_from_disk_after_a_restart(open_store):
@@ -123,6 +119,7 @@ def test_models_of_different_block_sizes_share_each_tier(open_store):
         engine, tokens = engines[seed % 4], prompt(seed, 9)
         assert engine.save(tokens) == 9
         assert engine.load(tokens) == {"host": 9}
+        store.flush()  # So that the disk's layout does not depend on timing.
     store.close()
 
     store = open_store(host, disk)
@@ -238,77 +235,3 @@ def test_a_closed_store_says_so(open_store):
     for call in (store.flush, lambda: Engine(store), lambda: engine.load(prompt(1, 1))):
         with pytest.raises(radixkv.Error, match="closed"):
             call()
-
-
-def test_a_forked_child_is_refused(open_store):
-    engine = Engine(open_store())
-    if (child := os.fork()) == 0:
-        try:
-            engine.lookup([1])
-        except radixkv.Error as error:
-            os._exit(0 if "fork" in str(error) else 1)
-        os._exit(1)
-    assert os.waitpid(child, 0)[1] == 0
-
-
-def test_opening_a_store_does_not_import_torch(folder):
-    code = f"""
-import sys, radixkv
-radixkv.open("1MiB", {str(folder)!r}, "1MiB").close()
-assert not {{"torch", "transformers"}} & set(sys.modules)
-"""
-    subprocess.run([sys.executable, "-c", code], check=True)
-
-
-PROMPTS = st.lists(st.sampled_from([1, 1, 1, 2]), max_size=14).map(
-    lambda blocks: [token for token in blocks for _ in range(BLOCK_TOKENS)]
-)
-
-
-class StoreAgainstASet(RuleBasedStateMachine):
-    """With a roomy disk the store must hold exactly the prefixes saved, however small RAM is."""
-
-    @initialize(host_blocks=st.sampled_from([2, 5, 40]))
-    def start(self, host_blocks):
-        self.folder, self.host_size = tempfile.TemporaryDirectory(), host_blocks * BLOCK
-        self.saved = set()
-        self.open()
-
-    def open(self):
-        self.store = radixkv.open(self.host_size, self.folder.name, "8MiB")
-        self.engines = [Engine(self.store, pages=16, block_bytes=size) for size in (BLOCK, 600)]
-
-    def prefixes(self, model, tokens):
-        ends = range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS)
-        return [(model, *tokens[:end]) for end in ends]
-
-    def depth(self, model, tokens):
-        return len(self.saved.intersection(self.prefixes(model, tokens)))
-
-    @rule(model=st.integers(0, 1), tokens=PROMPTS, start=st.integers(0, 2))
-    def save(self, model, tokens, start):
-        start = min(start, len(tokens) // BLOCK_TOKENS)
-        if start <= self.depth(model, tokens):
-            self.saved.update(self.prefixes(model, tokens))
-        assert self.engines[model].save(tokens, start) == self.depth(model, tokens)
-
-    @rule(model=st.integers(0, 1), tokens=PROMPTS, start=st.integers(0, 2))
-    def load(self, model, tokens, start):
-        start, depth = min(start, len(tokens) // BLOCK_TOKENS), self.depth(model, tokens)
-        assert sum(self.engines[model].lookup(tokens).values()) == depth
-        assert sum(self.engines[model].load(tokens, start).values()) == max(depth - start, 0)
-
-    @rule()
-    def restart(self):
-        check_settled(self.store)
-        self.store.close()
-        self.open()
-
-    def teardown(self):
-        if hasattr(self, "store"):
-            self.store.close()
-            self.folder.cleanup()
-
-
-TestStoreAgainstASet = StoreAgainstASet.TestCase
-TestStoreAgainstASet.settings = settings(max_examples=40, stateful_step_count=30)

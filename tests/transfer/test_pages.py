@@ -59,6 +59,7 @@ def device(request, monkeypatch):
     return request.param
 
 
+@pytest.mark.parametrize("mode", ["embedded", "remote"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("scattered_slots", [False, True])
 def test_pages_come_back_bit_for_bit(open_store, device, layout, scattered_slots):

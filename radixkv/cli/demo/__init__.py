@@ -1,6 +1,7 @@
 """Run chats on a real model, and show prefill being skipped from every tier."""
 
 import argparse
+import unicodedata
 from pathlib import Path
 
 from radixkv.cli.text_file import read_text
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    document = read_text(arguments.document)
+    document = unicodedata.normalize("NFC", read_text(arguments.document)).lstrip()
     print(f"Loading {arguments.model}", flush=True)
     from radixkv.cli.demo.tour import tour
 

@@ -29,6 +29,10 @@ class Folder:
             os.close(self._lock)
             raise
 
+    @staticmethod
+    def holds_tier(path: Path) -> bool:
+        return any(path.glob("radixkv.format")) or any(path.glob("radixkv.slots"))
+
     def close(self) -> None:
         fcntl.flock(self._lock, fcntl.LOCK_UN)  # Closing alone would leave it to forked children.
         os.close(self._lock)

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from radixkv.core.slots import DISK_SLOT
 from radixkv.radix.node import Run
 from radixkv.tiers.disk import records
 from radixkv.tiers.disk.folder import FORMAT_VERSION, refuse_newer
-from radixkv.tiers.disk.index import DamagedIndex
+from radixkv.tiers.disk.index import DamagedIndex, Index
 from radixkv.tiers.state.ledger import Recovered
 
 _DISK_SLOT = struct.Struct("<qQ32s")
@@ -51,6 +52,13 @@ class Recovery:
             raise DamagedIndex("a record is malformed") from None
         self.useless_records = len(self.useless_keys)
         self._check_slots()
+
+    @classmethod
+    def of(cls, index: Index, file_bytes: int, path: Path) -> "Recovery":
+        if file_bytes and not index.exists():
+            raise DamagedIndex("it is missing")
+        with closing(index.scan()) as scan:
+            return cls(scan, file_bytes, path)
 
     def prefixes(self) -> Iterator[Recovered]:
         """Parents first. Each is yielded once, and its memory then handed over."""

@@ -3,14 +3,14 @@
 import logging
 import time
 from collections.abc import Iterable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 
 from radixkv.core.errors import DiskError
 from radixkv.core.namespace import block_digest
-from radixkv.core.slots import DISK_SLOT, Bytes
+from radixkv.core.slots import DISK_SLOT, Bytes, Offsets
 from radixkv.radix.node import Run, Slots
 from radixkv.tiers.disk import records
 from radixkv.tiers.disk.folder import Folder
@@ -55,14 +55,7 @@ class DiskTier:
             raise DiskError(f"cannot use {path} as disk_path: {describe(error)}") from error
 
     def read(self, read: Read, arena: Bytes) -> int:
-        """Return how many leading blocks arrived intact."""
-        namespace, _, slots = read.blocks
-        filled = self._file.read(slots["offset"], namespace.slot_bytes, arena, read.targets)
-        blocks = zip(slots.tolist(), read.targets[:filled].tolist(), strict=False)
-        for good, ((_, expected, digest), at) in enumerate(blocks):
-            if checksum(digest, arena[at : at + namespace.block_bytes]) != expected:
-                return good
-        return filled
+        return read_blocks(self._file, read.blocks, arena, read.targets)
 
     def write(self, write: Write, arena: Bytes) -> Slots:
         namespace = write.namespace
@@ -104,16 +97,24 @@ class DiskTier:
 
     def _recover(self, file_bytes: int, path: Path) -> Recovery:
         try:
-            if file_bytes and not self._index.exists():
-                raise DamagedIndex("it is missing")
-            with closing(self._index.scan()) as scan:
-                return Recovery(scan, file_bytes, path)
+            return Recovery.of(self._index, file_bytes, path)
         except DamagedIndex as error:
             logger.warning(
                 "the index in %s is damaged, so the disk tier starts empty: %s", path, error
             )
         self._index.erase()
         return Recovery((), file_bytes, path)
+
+
+def read_blocks(file: SlotFile, blocks: Run, memory: Bytes, targets: Offsets) -> int:
+    """Return how many leading blocks arrived intact."""
+    namespace, _, slots = blocks
+    filled = file.read(slots["offset"], namespace.slot_bytes, memory, targets)
+    pairs = zip(slots.tolist(), targets[:filled].tolist(), strict=False)
+    for good, ((_, expected, digest), at) in enumerate(pairs):
+        if checksum(digest, memory[at : at + namespace.block_bytes]) != expected:
+            return good
+    return filled
 
 
 def describe(error: Exception) -> str:

@@ -1,0 +1,87 @@
+"""Gathers settings from flags, then RADIXKV_* variables, then a TOML file."""
+
+import argparse
+import difflib
+import os
+import tomllib
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from radixkv.cli.text_file import read_text
+from radixkv.core.settings import Settings
+from radixkv.sidecar.address import DEFAULT_ADDRESS
+
+S = TypeVar("S", bound=Settings)
+
+PREFIX = "RADIXKV_"
+_NEAR_MISS = 0.75
+_OTHER_VARIABLES = ("config", "store", "tls_ca")
+
+
+def add_settings(parser: argparse.ArgumentParser, kind: type[Settings]) -> None:
+    parser.epilog = (
+        f"Each flag can also be a variable, such as {PREFIX}HOST_SIZE, or a key in the file."
+    )
+    parser.add_argument("--config", type=Path, metavar="FILE", help="a TOML file of settings")
+    for each in fields(kind):
+        how: dict[str, Any] = {"metavar": each.metadata["metavar"]}
+        if isinstance(each.default, bool):
+            how = {"action": "store_const", "const": True}
+        elif isinstance(each.default, tuple):
+            how["action"] = "append"
+        parser.add_argument(
+            f"--{each.name.replace('_', '-')}", help=each.metadata["summary"], **how
+        )
+
+
+def read_settings(arguments: argparse.Namespace, kind: type[S]) -> S:
+    names = [each.name for each in fields(kind)]
+    path = arguments.config or os.environ.get(f"{PREFIX}CONFIG")
+    given = (_from_file(Path(path), names) if path else {}) | _from_variables(names)
+    flags = {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    return kind.parse(**given | flags)
+
+
+def add_endpoint(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--store",
+        default=os.environ.get(f"{PREFIX}STORE") or DEFAULT_ADDRESS,
+        metavar="ADDRESS",
+        help="the sidecar: unix:PATH or HOST:PORT (%(default)s)",
+    )
+    parser.add_argument("--token", help=f"the sidecar's token; safer in {PREFIX}TOKEN")
+    parser.add_argument("--tls-ca", metavar="FILE", help="use TLS, and trust these certificates")
+
+
+def _from_file(path: Path, names: list[str]) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(read_text(path, allow_empty=True))
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{path} is not valid TOML: {error}") from None
+    given = {}
+    for key, value in table.items():
+        if (name := key.replace("-", "_")) not in names:
+            close = difflib.get_close_matches(name.lower(), names, 1, _NEAR_MISS)
+            advice = f"did you mean {close[0]}?" if close else f"they are {', '.join(names)}"
+            raise ValueError(f"{path}: {key!r} is not a setting; {advice}")
+        if name in given:
+            raise ValueError(f"{path}: {name} is set twice")
+        given[name] = value
+    return given
+
+
+def _from_variables(names: list[str]) -> dict[str, str]:
+    """Only a near miss is an error: Kubernetes sets RADIXKV_PORT and more for a service's name."""
+    given = {}
+    for variable, value in os.environ.items():
+        name = variable.removeprefix(PREFIX).lower()
+        if not variable.startswith(PREFIX) or not value or name in _OTHER_VARIABLES:
+            continue
+        if name in names:
+            given[name] = value
+        elif close := difflib.get_close_matches(name, names, 1, _NEAR_MISS):
+            raise ValueError(
+                f"{variable} is not a setting; did you mean {PREFIX}{close[0].upper()}?"
+            )
+    return given

@@ -1,0 +1,46 @@
+"""Run the store as its own process, for every engine on the machine."""
+
+import argparse
+import gc
+import logging
+import os
+import signal
+
+from radixkv.cli.logs import start_logging
+from radixkv.cli.options import add_settings, read_settings
+from radixkv.core.sizes import format_size
+from radixkv.sidecar.settings import SidecarSettings
+
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser, SidecarSettings)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = read_settings(arguments, SidecarSettings)
+    start_logging(settings.log_format)
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its lines would not be in our format.
+    from radixkv.sidecar.server import Sidecar
+
+    # Any thread may get a signal. This wakes the main one, whichever does.
+    signalled, wakeup = os.pipe2(os.O_CLOEXEC)
+    os.set_blocking(wakeup, False)
+    signal.set_wakeup_fd(wakeup)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+
+    with Sidecar(settings) as sidecar:
+        gc.freeze()  # Keeps all that start-up built out of the collector's pauses.
+        disk = sidecar.driver.stats().disk
+        tiers = f"{format_size(settings.host_size)} of RAM"
+        if settings.disk_path:
+            used, size = map(format_size, (disk.used_bytes, disk.capacity_bytes))
+            tiers += f" and {size} in {settings.disk_path}, {used} of it used"
+        if sidecar.http:
+            logger.info("health at http://%s/health", sidecar.http)
+        logger.info("ready on %s with %s", " and ".join(map(str, sidecar.addresses)), tiers)
+        os.read(signalled, 1)
+        logger.info("flushing and stopping")
+    return 0

@@ -1,0 +1,33 @@
+"""Show how full a sidecar's tiers are, and what has gone wrong."""
+
+import argparse
+import json
+from dataclasses import asdict
+
+from radixkv.cli.options import add_endpoint
+from radixkv.core.sizes import format_size
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_endpoint(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from radixkv.sidecar.endpoint import Endpoint
+
+    stats = Endpoint.parse(arguments.store, arguments.token, arguments.tls_ca).stats()
+    if arguments.json:
+        print(json.dumps(asdict(stats)))
+        return 0
+    print(f"{'':16}{'host':>12}{'disk':>12}")
+    for name in asdict(stats.host):
+        show = format_size if name.endswith("_bytes") else "{:,}".format
+        host, disk = (show(getattr(tier, name)) for tier in (stats.host, stats.disk))
+        print(f"{name.removesuffix('_bytes').replace('_', ' '):16}{host:>12}{disk:>12}")
+    print()
+    for name, count in {"pins": stats.pins, **asdict(stats.faults)}.items():
+        print(f"{name.replace('_', ' '):16}{count:>12,}")
+    if stats.disk_problem:
+        print(f"\nThe disk is out of use: {stats.disk_problem}")
+    return 0

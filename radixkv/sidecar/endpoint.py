@@ -1,0 +1,104 @@
+"""A sidecar as a client addresses it, and the control calls, which raise if it is out of reach."""
+
+import os
+import ssl
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from radixkv.core.errors import DiskError, SidecarError
+from radixkv.core.settings import parse_duration, parse_path
+from radixkv.core.stats import Stats
+from radixkv.sidecar import auth, wire
+from radixkv.sidecar.address import Address, TcpAddress, parse_address
+from radixkv.sidecar.generated import sidecar_pb2 as pb
+from radixkv.sidecar.generated.sidecar_pb2_grpc import SidecarStub
+from radixkv.sidecar.settings import parse_token
+
+DEFAULT_TIMEOUT_S = 2.0
+CONTROL_DEADLINE_S = 600.0
+_PING_EVERY_S = 0.25
+
+# A new channel must not inherit an old one's reconnection backoff, or go through an HTTP proxy.
+CHANNEL_OPTIONS = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    address: Address
+    token: str | None = field(repr=False)
+    tls_ca: bytes | None = field(repr=False)
+    timeout_s: float
+
+    @classmethod
+    def parse(
+        cls,
+        address: str,
+        token: str | None = None,
+        tls_ca: str | os.PathLike[str] | None = None,
+        timeout_s: float = DEFAULT_TIMEOUT_S,
+    ) -> "Endpoint":
+        parsed = parse_address(address, "address")
+        token = token or os.environ.get("RADIXKV_TOKEN")
+        tls_ca = (
+            (tls_ca or os.environ.get("RADIXKV_TLS_CA")) if isinstance(parsed, TcpAddress) else None
+        )
+        return cls(
+            parsed,
+            parse_token(token, "token") if token else None,
+            _read_certificates(parse_path(tls_ca, "tls_ca")) if tls_ca else None,
+            parse_duration(timeout_s, "timeout_s"),
+        )
+
+    def open_channel(self) -> grpc.Channel:
+        options = [*wire.MESSAGE_LIMITS, *CHANNEL_OPTIONS]
+        if self.tls_ca is None:
+            return grpc.insecure_channel(str(self.address), options)
+        credentials = grpc.ssl_channel_credentials(self.tls_ca)
+        return grpc.secure_channel(str(self.address), credentials, options)
+
+    def call(self, method: Any, request: Any, wait_s: float = 0) -> Any:
+        return method(request, timeout=self.timeout_s + wait_s, metadata=auth.headers(self.token))
+
+    def stats(self) -> Stats:
+        return wire.decode_stats(self.control("Stats", pb.StatsRequest()))
+
+    def clear(self, model: bytes | None, salt: bytes | None) -> int:
+        return int(self.control("Clear", pb.ClearRequest(model=model, salt=salt)).blocks)
+
+    def control(self, name: str, request: Any) -> Any:
+        """A flush may rightly take minutes, so it is the sidecar's silence that ends the wait."""
+        with self.open_channel() as channel:
+            stub, metadata = SidecarStub(channel), auth.headers(self.token)
+            reply = getattr(stub, name).future(
+                request, timeout=CONTROL_DEADLINE_S, metadata=metadata
+            )
+            try:
+                while True:
+                    try:
+                        return reply.result(_PING_EVERY_S)
+                    except grpc.FutureTimeoutError:
+                        self.call(stub.Hello, pb.HelloRequest())
+            except grpc.RpcError as error:
+                if error.code() == grpc.StatusCode.DATA_LOSS:
+                    raise DiskError(error.details()) from None
+                raise SidecarError(self.explain(error)) from None
+
+    def explain(self, error: Exception) -> str:
+        reason = str(error)
+        if isinstance(error, grpc.RpcError):
+            late = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+            reason = f"no answer in {self.timeout_s:g} s" if late else str(error.details())
+        return f"the sidecar at {self.address} failed: {reason}"
+
+
+def _read_certificates(path: Path) -> bytes:
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
+        return path.read_bytes()
+    except OSError as error:
+        raise ValueError(
+            f"tls_ca must be a file of PEM certificates, and {path} is not: {error}"
+        ) from None

@@ -1,0 +1,1 @@
+"""Written by `make stubs` from proto/sidecar.proto."""

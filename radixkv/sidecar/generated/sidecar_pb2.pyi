@@ -1,0 +1,239 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Tier(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    TIER_HOST: _ClassVar[Tier]
+    TIER_DISK: _ClassVar[Tier]
+TIER_HOST: Tier
+TIER_DISK: Tier
+
+class Scope(_message.Message):
+    __slots__ = ("model", "layout", "pages", "block_bytes", "block_tokens", "ranks", "salt", "adapter", "hash_bytes")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    SALT_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    HASH_BYTES_FIELD_NUMBER: _ClassVar[int]
+    model: bytes
+    layout: bytes
+    pages: bytes
+    block_bytes: int
+    block_tokens: int
+    ranks: int
+    salt: bytes
+    adapter: bytes
+    hash_bytes: int
+    def __init__(self, model: _Optional[bytes] = ..., layout: _Optional[bytes] = ..., pages: _Optional[bytes] = ..., block_bytes: _Optional[int] = ..., block_tokens: _Optional[int] = ..., ranks: _Optional[int] = ..., salt: _Optional[bytes] = ..., adapter: _Optional[bytes] = ..., hash_bytes: _Optional[int] = ...) -> None: ...
+
+class Prefix(_message.Message):
+    __slots__ = ("scope", "key", "start")
+    SCOPE_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    scope: Scope
+    key: bytes
+    start: int
+    def __init__(self, scope: _Optional[_Union[Scope, _Mapping]] = ..., key: _Optional[bytes] = ..., start: _Optional[int] = ...) -> None: ...
+
+class Depths(_message.Message):
+    __slots__ = ("in_host", "stored")
+    IN_HOST_FIELD_NUMBER: _ClassVar[int]
+    STORED_FIELD_NUMBER: _ClassVar[int]
+    in_host: int
+    stored: int
+    def __init__(self, in_host: _Optional[int] = ..., stored: _Optional[int] = ...) -> None: ...
+
+class HelloRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class HelloReply(_message.Message):
+    __slots__ = ("max_block_bytes", "flight_port")
+    MAX_BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FLIGHT_PORT_FIELD_NUMBER: _ClassVar[int]
+    max_block_bytes: int
+    flight_port: int
+    def __init__(self, max_block_bytes: _Optional[int] = ..., flight_port: _Optional[int] = ...) -> None: ...
+
+class LookupRequest(_message.Message):
+    __slots__ = ("prefixes",)
+    PREFIXES_FIELD_NUMBER: _ClassVar[int]
+    prefixes: _containers.RepeatedCompositeFieldContainer[Prefix]
+    def __init__(self, prefixes: _Optional[_Iterable[_Union[Prefix, _Mapping]]] = ...) -> None: ...
+
+class LookupReply(_message.Message):
+    __slots__ = ("depths",)
+    DEPTHS_FIELD_NUMBER: _ClassVar[int]
+    depths: _containers.RepeatedCompositeFieldContainer[Depths]
+    def __init__(self, depths: _Optional[_Iterable[_Union[Depths, _Mapping]]] = ...) -> None: ...
+
+class ExistsReply(_message.Message):
+    __slots__ = ("stored",)
+    STORED_FIELD_NUMBER: _ClassVar[int]
+    stored: _containers.RepeatedScalarFieldContainer[bool]
+    def __init__(self, stored: _Optional[_Iterable[bool]] = ...) -> None: ...
+
+class ResolveRequest(_message.Message):
+    __slots__ = ("hashes", "rank", "parent")
+    HASHES_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    PARENT_FIELD_NUMBER: _ClassVar[int]
+    hashes: Prefix
+    rank: int
+    parent: bytes
+    def __init__(self, hashes: _Optional[_Union[Prefix, _Mapping]] = ..., rank: _Optional[int] = ..., parent: _Optional[bytes] = ...) -> None: ...
+
+class ResolveReply(_message.Message):
+    __slots__ = ("key", "start")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    key: bytes
+    start: int
+    def __init__(self, key: _Optional[bytes] = ..., start: _Optional[int] = ...) -> None: ...
+
+class BeginRequest(_message.Message):
+    __slots__ = ("client", "prefix", "rank", "save", "wait_ms")
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    SAVE_FIELD_NUMBER: _ClassVar[int]
+    WAIT_MS_FIELD_NUMBER: _ClassVar[int]
+    client: bytes
+    prefix: Prefix
+    rank: int
+    save: bool
+    wait_ms: int
+    def __init__(self, client: _Optional[bytes] = ..., prefix: _Optional[_Union[Prefix, _Mapping]] = ..., rank: _Optional[int] = ..., save: bool = ..., wait_ms: _Optional[int] = ...) -> None: ...
+
+class Lease(_message.Message):
+    __slots__ = ("client", "id")
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    client: bytes
+    id: bytes
+    def __init__(self, client: _Optional[bytes] = ..., id: _Optional[bytes] = ...) -> None: ...
+
+class AdvanceRequest(_message.Message):
+    __slots__ = ("lease", "wait_ms")
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    WAIT_MS_FIELD_NUMBER: _ClassVar[int]
+    lease: Lease
+    wait_ms: int
+    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., wait_ms: _Optional[int] = ...) -> None: ...
+
+class Window(_message.Message):
+    __slots__ = ("lease_id", "start", "slots", "tier", "done", "stored")
+    LEASE_ID_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    TIER_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    STORED_FIELD_NUMBER: _ClassVar[int]
+    lease_id: bytes
+    start: int
+    slots: bytes
+    tier: Tier
+    done: bool
+    stored: int
+    def __init__(self, lease_id: _Optional[bytes] = ..., start: _Optional[int] = ..., slots: _Optional[bytes] = ..., tier: _Optional[_Union[Tier, str]] = ..., done: bool = ..., stored: _Optional[int] = ...) -> None: ...
+
+class ReleaseReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class StatsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class TierStats(_message.Message):
+    __slots__ = ("capacity_bytes", "used_bytes", "reserved_bytes", "stored_blocks", "evicted_blocks", "expired_blocks")
+    CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RESERVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    STORED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    EXPIRED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    capacity_bytes: int
+    used_bytes: int
+    reserved_bytes: int
+    stored_blocks: int
+    evicted_blocks: int
+    expired_blocks: int
+    def __init__(self, capacity_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., stored_blocks: _Optional[int] = ..., evicted_blocks: _Optional[int] = ..., expired_blocks: _Optional[int] = ...) -> None: ...
+
+class Faults(_message.Message):
+    __slots__ = ("damaged_blocks", "dropped_loads", "dropped_saves", "dropped_writes", "write_errors", "timeouts")
+    DAMAGED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_LOADS_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_SAVES_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_WRITES_FIELD_NUMBER: _ClassVar[int]
+    WRITE_ERRORS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUTS_FIELD_NUMBER: _ClassVar[int]
+    damaged_blocks: int
+    dropped_loads: int
+    dropped_saves: int
+    dropped_writes: int
+    write_errors: int
+    timeouts: int
+    def __init__(self, damaged_blocks: _Optional[int] = ..., dropped_loads: _Optional[int] = ..., dropped_saves: _Optional[int] = ..., dropped_writes: _Optional[int] = ..., write_errors: _Optional[int] = ..., timeouts: _Optional[int] = ...) -> None: ...
+
+class StatsReply(_message.Message):
+    __slots__ = ("host", "disk", "pins", "faults", "disk_problem")
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    DISK_FIELD_NUMBER: _ClassVar[int]
+    PINS_FIELD_NUMBER: _ClassVar[int]
+    FAULTS_FIELD_NUMBER: _ClassVar[int]
+    DISK_PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    host: TierStats
+    disk: TierStats
+    pins: int
+    faults: Faults
+    disk_problem: str
+    def __init__(self, host: _Optional[_Union[TierStats, _Mapping]] = ..., disk: _Optional[_Union[TierStats, _Mapping]] = ..., pins: _Optional[int] = ..., faults: _Optional[_Union[Faults, _Mapping]] = ..., disk_problem: _Optional[str] = ...) -> None: ...
+
+class FlushRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class FlushReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ClearRequest(_message.Message):
+    __slots__ = ("model", "salt")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    SALT_FIELD_NUMBER: _ClassVar[int]
+    model: bytes
+    salt: bytes
+    def __init__(self, model: _Optional[bytes] = ..., salt: _Optional[bytes] = ...) -> None: ...
+
+class ClearReply(_message.Message):
+    __slots__ = ("blocks",)
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    blocks: int
+    def __init__(self, blocks: _Optional[int] = ...) -> None: ...
+
+class RetainRequest(_message.Message):
+    __slots__ = ("prefix", "seconds")
+    PREFIX_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    prefix: Prefix
+    seconds: float
+    def __init__(self, prefix: _Optional[_Union[Prefix, _Mapping]] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class RetainReply(_message.Message):
+    __slots__ = ("blocks",)
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    blocks: int
+    def __init__(self, blocks: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,18 @@
+"""The bounds that a sidecar enforces and its clients keep to. docs/sidecar.md states them."""
+
+MAX_MESSAGE_BYTES = 32 << 20
+MAX_LOOKUPS = 1024
+"""Prefixes in one request."""
+MAX_LEASES_PER_CLIENT = 16
+MAX_SAVES_PER_CLIENT = 2
+"""Each reserves at most a quarter of the host tier."""
+MAX_MAPPED_CLIENTS = 256
+MAX_CALLS = 256
+MAX_WAIT_S = 1.0
+"""For a window, within one call."""
+
+REMOTE_WINDOW_BYTES = 32 << 20
+REMOTE_IDLE_S = 5.0
+"""A lease over the network ends if its client is silent for this long."""
+
+ID_BYTES = 16

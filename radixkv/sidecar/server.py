@@ -1,0 +1,162 @@
+"""Starts a sidecar's tiers and listeners, and stops them in the right order."""
+
+import errno
+import fcntl
+import os
+import socket
+import ssl
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import Self
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from radixkv.core.errors import SidecarError
+from radixkv.sidecar import auth, wire
+from radixkv.sidecar.address import Address, TcpAddress, UnixAddress
+from radixkv.sidecar.generated import sidecar_pb2, sidecar_pb2_grpc
+from radixkv.sidecar.handover import HandoverServer
+from radixkv.sidecar.health import HealthServer
+from radixkv.sidecar.leases import Leases
+from radixkv.sidecar.limits import MAX_CALLS, MAX_WAIT_S
+from radixkv.sidecar.service import Service
+from radixkv.sidecar.settings import SidecarSettings
+from radixkv.tiers.disk.tier import describe
+from radixkv.tiers.driver import Driver
+
+SERVICE_NAME = sidecar_pb2.DESCRIPTOR.services_by_name["Sidecar"].full_name
+_SWEEP_S = 0.25
+
+
+class Sidecar:
+    """It is serving once it is made. `addresses` and `http` have the ports that were chosen."""
+
+    def __init__(self, settings: SidecarSettings) -> None:
+        self._settings, self._tls = settings, _read_tls(settings)
+        self._closing = threading.Event()
+        with ExitStack() as self._opened:
+            for address in settings.addresses:  # First, since opening the tiers may take a while.
+                if isinstance(address, UnixAddress):
+                    with _listening(address):
+                        self._claim(address)
+            self.driver = Driver(settings, shared=True)
+            self._opened.callback(self.driver.close)
+            self._leases = Leases(self.driver)
+            self.addresses = [self._listen(address) for address in settings.addresses]
+            self.http = settings.http and self._serve_health(settings.http)
+            self._opened = self._opened.pop_all()
+        threading.Thread(target=self._sweep, name="radixkv-sweeper", daemon=True).start()
+
+    def close(self) -> None:
+        """Stop listening, flush, and remove the sockets."""
+        self._closing.set()
+        self._opened.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _claim(self, address: UnixAddress) -> None:
+        """Remove the sockets that a dead sidecar left, but never a live one's, or another file."""
+        address.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = os.open(f"{address.path}.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        self._opened.callback(os.close, lock)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise OSError("another sidecar is listening there") from None
+        for path in (address.path, address.arena_path):
+            if path.exists() and not path.is_socket():
+                raise OSError(f"{path} exists and is not a socket")
+            with socket.socket(socket.AF_UNIX) as probe:
+                probe.setblocking(False)
+                if probe.connect_ex(str(path)) not in (errno.ENOENT, errno.ECONNREFUSED):
+                    raise OSError("another program is listening there")
+            path.unlink(missing_ok=True)
+            self._opened.callback(path.unlink, missing_ok=True)
+
+    def _listen(self, address: Address) -> Address:
+        with _listening(address):
+            if isinstance(address, TcpAddress):
+                service = Service(self.driver, self._leases, self._serve_flight(address))
+                return address._replace(port=self._serve_grpc(address, service))
+            assert self.driver.arena.fd is not None
+            umask = os.umask(0o177)  # A chmod afterwards would leave a moment to connect in.
+            try:
+                handover = HandoverServer(address.arena_path, self.driver.arena.fd, self._leases)
+                self._opened.callback(handover.close)
+                self._serve_grpc(address, Service(self.driver, self._leases))
+            finally:
+                os.umask(umask)
+            return address
+
+    def _serve_grpc(self, address: Address, service: Service) -> int:
+        threads = self._opened.enter_context(ThreadPoolExecutor(MAX_CALLS, "radixkv-call"))
+        server = grpc.server(
+            threads,
+            interceptors=[auth.TokenCheck(self._settings.token)] if self._settings.token else [],
+            options=[*wire.MESSAGE_LIMITS, ("grpc.so_reuseport", 0)],
+            maximum_concurrent_rpcs=MAX_CALLS,
+        )
+        sidecar_pb2_grpc.add_SidecarServicer_to_server(service, server)
+        probes = health.HealthServicer()
+        probes.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(probes, server)
+        reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME], server)
+        if self._tls and isinstance(address, TcpAddress):
+            chain, key = self._tls
+            port = server.add_secure_port(str(address), grpc.ssl_server_credentials([(key, chain)]))
+        else:
+            port = server.add_insecure_port(str(address))
+        server.start()
+        self._opened.callback(lambda: server.stop(MAX_WAIT_S).wait())
+        return port
+
+    def _serve_flight(self, address: TcpAddress) -> int:
+        from radixkv.sidecar.flight import FlightServer  # pyarrow is slow to import.
+
+        # gRPC's errors do not say why a port cannot be had, and Flight would share a busy one.
+        flight_address = address._replace(port=self._settings.flight_port)
+        for each in (address, flight_address):
+            family = socket.AF_INET6 if ":" in each.host else socket.AF_INET
+            socket.create_server((each.host.strip("[]"), each.port), family=family).close()
+        arena, token = self.driver.arena.bytes, self._settings.token
+        server = FlightServer(flight_address, arena, self._leases, token, self._tls)
+        self._opened.callback(server.close)
+        return int(server.port)
+
+    def _serve_health(self, address: TcpAddress) -> TcpAddress:
+        with _listening(address):
+            server = HealthServer(address, self.driver)
+        self._opened.callback(server.close)
+        return address._replace(port=server.server_address[1])
+
+    def _sweep(self) -> None:
+        while not self._closing.wait(_SWEEP_S):
+            self._leases.end_silent()
+
+
+@contextmanager
+def _listening(address: Address) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        raise SidecarError(f"cannot listen on {address}: {describe(error)}") from error
+
+
+def _read_tls(settings: SidecarSettings) -> tuple[bytes, bytes] | None:
+    if settings.tls_cert is None or settings.tls_key is None:
+        return None
+    try:
+        pair = settings.tls_cert.read_bytes(), settings.tls_key.read_bytes()
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
+    except OSError as error:
+        raise ValueError(f"tls_cert and tls_key must be a matching PEM pair: {error}") from None
+    return pair

@@ -1,0 +1,115 @@
+"""The gRPC methods. proto/sidecar.proto says what each does."""
+
+import logging
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar
+
+import grpc
+
+from radixkv.core.arguments import retention_seconds
+from radixkv.core.errors import DiskError
+from radixkv.sidecar import wire
+from radixkv.sidecar.generated import sidecar_pb2 as pb
+from radixkv.sidecar.leases import Leases
+from radixkv.sidecar.limits import MAX_LOOKUPS
+from radixkv.tiers.driver import Driver
+
+Request = TypeVar("Request")
+Reply = TypeVar("Reply")
+
+logger = logging.getLogger(__name__)
+
+
+def _method(
+    body: Callable[["Service", Request], Reply],
+) -> Callable[["Service", Request, grpc.ServicerContext], Reply]:
+    @wraps(body)
+    def handle(service: "Service", request: Request, context: grpc.ServicerContext) -> Reply:
+        try:
+            return body(service, request)
+        except wire.Refusal as refusal:
+            context.abort(refusal.code, str(refusal))
+        except ValueError as error:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        except DiskError as error:
+            context.abort(grpc.StatusCode.DATA_LOSS, str(error))
+
+    return handle
+
+
+class Service:
+    """Serves one listener. Without a Flight port, its clients are those that map the arena."""
+
+    def __init__(self, driver: Driver, leases: Leases, flight_port: int = 0) -> None:
+        self._driver, self._leases, self._flight_port = driver, leases, flight_port
+
+    @_method
+    def Hello(self, _: Any) -> pb.HelloReply:
+        return pb.HelloReply(
+            max_block_bytes=self._driver.max_block_bytes, flight_port=self._flight_port
+        )
+
+    @_method
+    def Lookup(self, request: pb.LookupRequest) -> pb.LookupReply:
+        if len(request.prefixes) > MAX_LOOKUPS:
+            raise ValueError(f"a lookup may have at most {MAX_LOOKUPS} prefixes")
+        found = self._driver.match([wire.decode_prefix(prefix) for prefix in request.prefixes])
+        return pb.LookupReply(depths=[depths._asdict() for depths in found])
+
+    @_method
+    def Exists(self, request: pb.Prefix) -> pb.ExistsReply:
+        scope, keys, _ = wire.decode_prefix(request, hashes=True)
+        return pb.ExistsReply(stored=self._driver.known(scope, keys))
+
+    @_method
+    def Resolve(self, request: pb.ResolveRequest) -> pb.ResolveReply:
+        scope, keys, _ = wire.decode_prefix(request.hashes, request.rank, hashes=True)
+        _, key, start = self._driver.resolve(scope, request.rank, keys, request.parent)
+        return pb.ResolveReply(key=key, start=start)
+
+    @_method
+    def Begin(self, request: pb.BeginRequest) -> pb.Window:
+        prefix, mapped = wire.decode_prefix(request.prefix, request.rank), not self._flight_port
+        if prefix.scope.namespaces[0].slot_bytes > self._driver.max_block_bytes:
+            raise ValueError("one block is larger than the sidecar's host_size allows")
+        lease = self._leases.begin(
+            request.client, prefix, request.rank, save=request.save, mapped=mapped
+        )
+        with self._leases.use(lease) as loan:
+            return loan.advance(request.wait_ms / 1000)
+
+    @_method
+    def Advance(self, request: pb.AdvanceRequest) -> pb.Window:
+        with self._leases.use(request.lease) as loan:
+            return loan.advance(request.wait_ms / 1000)
+
+    @_method
+    def Release(self, request: pb.Lease) -> pb.ReleaseReply:
+        with self._leases.use(request) as loan:
+            loan.lease.close()
+        return pb.ReleaseReply()
+
+    @_method
+    def Stats(self, _: Any) -> pb.StatsReply:
+        return wire.encode_stats(self._driver.stats())
+
+    @_method
+    def Flush(self, _: Any) -> pb.FlushReply:
+        self._driver.flush()
+        return pb.FlushReply()
+
+    @_method
+    def Clear(self, request: pb.ClearRequest) -> pb.ClearReply:
+        blocks = self._driver.clear(wire.optional(request, "model"), wire.optional(request, "salt"))
+        logger.info("cleared %d blocks", blocks)
+        return pb.ClearReply(blocks=blocks)
+
+    @_method
+    def Prefetch(self, request: pb.Prefix) -> pb.Depths:
+        return pb.Depths(**self._driver.prefetch(wire.decode_prefix(request))._asdict())
+
+    @_method
+    def Retain(self, request: pb.RetainRequest) -> pb.RetainReply:
+        prefix, seconds = wire.decode_prefix(request.prefix), retention_seconds(request.seconds)
+        return pb.RetainReply(blocks=self._driver.retain(prefix, seconds))

@@ -1,0 +1,93 @@
+"""Conversions to and from the protocol's messages. What comes in is checked here."""
+
+from dataclasses import asdict, fields
+from typing import Any, TypeVar
+
+import grpc
+import numpy as np
+
+from radixkv.core import stats
+from radixkv.core.namespace import MAX_KEY_BYTES, Identity, Prefix, encode_text
+from radixkv.sidecar.generated import sidecar_pb2 as pb
+from radixkv.sidecar.limits import MAX_MESSAGE_BYTES
+from radixkv.tiers.state.ledger import Window
+
+T = TypeVar("T", stats.TierStats, stats.Faults)
+
+MESSAGE_LIMITS = (
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+)
+
+
+class Refusal(Exception):
+    """Ends a call with a status."""
+
+    def __init__(self, code: grpc.StatusCode, reason: str) -> None:
+        super().__init__(reason)
+        self.code = code
+
+
+def encode_prefix(prefix: Prefix) -> pb.Prefix:
+    identity, salt, adapter, hash_bytes, _ = prefix.scope
+    scope = pb.Scope(
+        model=encode_text(identity.model),
+        layout=encode_text(identity.layout),
+        pages=encode_text(identity.pages),
+        block_bytes=identity.block_bytes,
+        block_tokens=identity.block_tokens,
+        ranks=identity.ranks,
+        salt=salt,
+        adapter=adapter,
+        hash_bytes=hash_bytes,
+    )
+    return pb.Prefix(scope=scope, key=prefix.key, start=prefix.start)
+
+
+def decode_prefix(message: pb.Prefix, rank: int = 0, *, hashes: bool = False) -> Prefix:
+    given = message.scope
+    texts = (
+        text.decode("utf-8", "surrogatepass") for text in (given.model, given.layout, given.pages)
+    )
+    model, layout, pages = texts
+    identity = Identity(model, layout, pages, given.block_bytes, given.block_tokens, given.ranks)
+    scope = identity.scope(optional(given, "salt"), optional(given, "adapter"), given.hash_bytes)
+    prefix = Prefix(scope, message.key, message.start)
+    if len(prefix.key) > MAX_KEY_BYTES:
+        raise ValueError(f"key has {len(prefix.key)} bytes, past the limit of {MAX_KEY_BYTES}")
+    if len(prefix.key) % (width := scope.namespaces[0].key_bytes):
+        raise ValueError(f"key must be whole blocks of {width} bytes")
+    if prefix.start > prefix.stop:
+        raise ValueError(f"start is block {prefix.start}, but key has {prefix.stop} blocks")
+    if rank >= identity.ranks:
+        raise ValueError(f"rank must be below ranks ({identity.ranks}), not {rank}")
+    if hashes and not (scope.hash_bytes and prefix.key):
+        raise ValueError("this call needs hash_bytes, and at least one hash")
+    return prefix
+
+
+def encode_window(lease_id: bytes, window: Window) -> pb.Window:
+    slots, tier = window.slots.astype("<i8").tobytes(), pb.Tier.Name(window.tier)
+    return pb.Window(lease_id=lease_id, start=window.start, slots=slots, tier=tier)
+
+
+def decode_window(message: pb.Window) -> Window | None:
+    slots = np.frombuffer(message.slots, "<i8")
+    return Window(message.start, slots, message.tier) if len(slots) else None
+
+
+def encode_stats(found: stats.Stats) -> pb.StatsReply:
+    return pb.StatsReply(**asdict(found))
+
+
+def decode_stats(message: pb.StatsReply) -> stats.Stats:
+    def numbers(kind: type[T], part: object) -> T:
+        return kind(**{each.name: getattr(part, each.name) for each in fields(kind)})
+
+    host, disk = (numbers(stats.TierStats, tier) for tier in (message.host, message.disk))
+    faults = numbers(stats.Faults, message.faults)
+    return stats.Stats(host, disk, message.pins, faults, optional(message, "disk_problem"))
+
+
+def optional(message: Any, name: str) -> Any:
+    return getattr(message, name) if message.HasField(name) else None

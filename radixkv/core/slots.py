@@ -28,7 +28,7 @@ def slot_size(block_bytes: int) -> int:
 
 def contiguous_runs(offsets: Offsets, step: int) -> list[slice]:
     """Cut `offsets` into the longest slices in which each is `step` after the one before."""
-    if not len(offsets):
-        return []
+    if len(offsets) < 2:
+        return [slice(0, 1)] * len(offsets)
     breaks = np.flatnonzero(offsets[1:] - offsets[:-1] != step) + 1
     return [slice(*ends) for ends in pairwise((0, *breaks.tolist(), len(offsets)))]

@@ -1,6 +1,7 @@
 """Moves a lease's current window between machines, as record batches of whole slots."""
 
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,8 +21,9 @@ from radixkv.sidecar.wire import Refusal
 from radixkv.tiers.backend import Copy
 from radixkv.tiers.state.ledger import Window
 
-BATCH_BYTES = 4 << 20
-SLOWEST_BYTES_PER_S = 10e6
+BATCH_BYTES = 2 << 20
+"""Larger batches fall out of the cache, and make malloc return and refault their memory."""
+SLOWEST_BYTES_PER_S = 25e6
 """A call's deadline is the client's timeout plus the time that it would take at this speed."""
 
 _SCHEMA = pa.schema([pa.field("slots", pa.uint8(), nullable=False)])
@@ -51,7 +53,9 @@ class FlightServer(flight.FlightServerBase):  # type: ignore[misc]
 
     def do_get(self, _context: Any, ticket: Any) -> Any:
         with self._use(ticket.ticket, save=False) as (loan, window):
-            return flight.GeneratorStream(_SCHEMA, self._batches(ticket.ticket, loan, window))
+            return flight.GeneratorStream(
+                _SCHEMA, self._batches(ticket.ticket, window, loan.slot_bytes)
+            )
 
     def do_put(self, _context: Any, descriptor: Any, reader: Any, _writer: Any) -> None:
         with self._use(descriptor.command, save=True) as (_, announced):
@@ -59,31 +63,36 @@ class FlightServer(flight.FlightServerBase):  # type: ignore[misc]
                 raise flight.FlightServerError(f"the schema must be: {_SCHEMA}")
         for chunk in reader:
             data = _bytes_of(chunk.data)
-            with self._use(descriptor.command, save=True) as (loan, window):
+            with self._use(descriptor.command, save=True, announced=announced) as (loan, window):
                 count, extra = divmod(len(data), loan.slot_bytes)
                 slots = window.slots[loan.received_blocks :][:count]
-                if extra or len(slots) < count or window is not announced:
+                if extra or len(slots) < count:
                     raise flight.FlightServerError("a batch must be whole slots of the window")
                 for run in contiguous_runs(slots, loan.slot_bytes):
                     part = data[run.start * loan.slot_bytes : run.stop * loan.slot_bytes]
                     self._arena[slots[run.start] :][: len(part)] = part
                 loan.received_blocks += count
 
-    def _batches(self, lease: bytes, loan: Loan, window: Window) -> Iterator[Any]:
-        """They point into the arena, so a client trusts them only if its lease then advances."""
-        for slots in _in_batches(window.slots, loan.slot_bytes):
-            with self._use(lease, save=False):  # Progress keeps the lease alive.
+    def _batches(self, lease: bytes, announced: Window, slot_bytes: int) -> Iterator[Any]:
+        for slots in _in_batches(announced.slots, slot_bytes):
+            with self._use(lease, save=False, announced=announced) as (loan, _):
                 parts = [
-                    self._arena[slots[run.start] : slots[run.stop - 1] + loan.slot_bytes]
-                    for run in contiguous_runs(slots, loan.slot_bytes)
+                    self._arena[slots[run.start] : slots[run.stop - 1] + slot_bytes]
+                    for run in contiguous_runs(slots, slot_bytes)
                 ]
-            yield _batch_of(parts[0] if len(parts) == 1 else np.concatenate(parts))
+                data = parts.pop() if len(parts) == 1 else np.concatenate(parts)
+                loan.sending.append(weakref.ref(data))
+            yield _batch_of(data)
+            del data  # From here on, only gRPC keeps it alive.
 
     @contextmanager
-    def _use(self, lease: bytes | None, *, save: bool) -> Iterator[tuple[Loan, Window]]:
+    def _use(
+        self, lease: bytes | None, *, save: bool, announced: Window | None = None
+    ) -> Iterator[tuple[Loan, Window]]:
         try:
             with self._leases.use(pb.Lease.FromString(lease or b"")) as loan:
-                if loan.window is None or loan.save != save or loan.mapped:
+                moved_on = announced is not None and loan.window is not announced
+                if loan.window is None or moved_on or loan.save != save or loan.mapped:
                     raise flight.FlightServerError("the lease has no window for this call")
                 yield loan, loan.window
         except (Refusal, DecodeError) as error:
@@ -120,14 +129,18 @@ class FlightClient:
                 generic_options=options,
             )
 
-    def get(self, lease: pb.Lease, size_bytes: int) -> list[Bytes]:
+    def get(self, lease: pb.Lease, window: Window, slot_bytes: int, copy: Copy) -> None:
+        start, stop = window.start, window.start + len(window.slots)
+        ticket = flight.Ticket(lease.SerializeToString())
         with _as_connection_error():
-            ticket = flight.Ticket(lease.SerializeToString())
-            reader = self._client.do_get(ticket, self._options(size_bytes))
-            parts = [_bytes_of(chunk.data) for chunk in reader]
-        if sum(map(len, parts)) != size_bytes:
+            for chunk in self._client.do_get(ticket, self._options(len(window.slots) * slot_bytes)):
+                data = _bytes_of(chunk.data)
+                if len(data) % slot_bytes or len(data) > (stop - start) * slot_bytes:
+                    break
+                copy(start, np.arange(0, len(data), slot_bytes), data)
+                start += len(data) // slot_bytes
+        if start < stop:
             raise ConnectionError("a window did not arrive whole")
-        return parts
 
     def put(self, lease: pb.Lease, window: Window, slot_bytes: int, copy: Copy) -> None:
         descriptor = flight.FlightDescriptor.for_command(lease.SerializeToString())

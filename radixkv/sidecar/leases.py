@@ -1,12 +1,14 @@
 """The leases that a sidecar has lent out, and whose they are.
 
 A client that maps the arena copies by itself, so its leases last until its socket closes, however
-long it is paused. Over the network only the sidecar touches the slots, so a timer may end them.
+long it is paused. Over the network only the sidecar touches the slots, so a silent client's leases
+end as soon as nothing is being sent from them.
 """
 
 import secrets
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,6 +16,7 @@ from dataclasses import dataclass, field
 from grpc import StatusCode
 
 from radixkv.core.namespace import Prefix
+from radixkv.core.slots import Bytes
 from radixkv.sidecar import limits, wire
 from radixkv.sidecar.generated import sidecar_pb2 as pb
 from radixkv.sidecar.wire import Refusal
@@ -36,6 +39,12 @@ class Loan:
     """What the client has now. Over the network it may be only the head of the lease's window."""
     rest: Window | None = None
     received_blocks: int = 0
+    sending: list[weakref.ref[Bytes]] = field(default_factory=list)
+    """Views of the window that were given to gRPC, which drops each once it has been sent."""
+
+    def is_abandoned(self) -> bool:
+        silent = time.monotonic() - self.heard_at > limits.REMOTE_IDLE_S
+        return silent and all(view() is None for view in self.sending)
 
     def advance(self, wait_s: float) -> pb.Window:
         if (
@@ -48,7 +57,7 @@ class Loan:
                 StatusCode.FAILED_PRECONDITION, "the window's blocks have not all arrived"
             )
         self.window = self.rest or self.lease.advance(min(wait_s, limits.MAX_WAIT_S))
-        self.rest, self.received_blocks = None, 0
+        self.rest, self.received_blocks, self.sending = None, 0, []
         if self.window is None:
             stored = self.lease.stored() if self.lease.done else 0
             return pb.Window(lease_id=self.id, done=self.lease.done, stored=stored)
@@ -124,7 +133,7 @@ class Leases:
             loans = [loan for loan in self._loans.values() if not loan.mapped]
         for loan in loans:
             if loan.lock.acquire(blocking=False):
-                if time.monotonic() - loan.heard_at > limits.REMOTE_IDLE_S:
+                if loan.is_abandoned():
                     self._end(loan)
                 loan.lock.release()
 

@@ -11,7 +11,8 @@ MAX_CALLS = 256
 MAX_WAIT_S = 1.0
 """For a window, within one call."""
 
-REMOTE_WINDOW_BYTES = 32 << 20
+REMOTE_WINDOW_BYTES = 128 << 20
+"""One Flight call's worth, which bounds that call's deadline."""
 REMOTE_IDLE_S = 5.0
 """A lease over the network ends if its client is silent for this long."""
 

@@ -3,14 +3,12 @@
 import secrets
 import threading
 from contextlib import ExitStack, closing
-from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import grpc
-import numpy as np
 
 from radixkv.core.namespace import Prefix
-from radixkv.core.slots import Bytes
+from radixkv.core.slots import Bytes, Offsets
 from radixkv.sidecar import wire
 from radixkv.sidecar.address import UnixAddress
 from radixkv.sidecar.endpoint import CHANNEL_OPTIONS, Endpoint
@@ -77,47 +75,23 @@ class Link:
         self, lease: "SidecarLease", copy: Copy, hurry: threading.Event | None, blocks: list[int]
     ) -> None:
         """Run a lease. `blocks` counts by tier as it goes, so that it stands if this fails."""
+
+        def copy_and_count(start: int, slots: Offsets, memory: Bytes) -> None:
+            copy(start, slots, memory)
+            blocks[window.tier] += len(slots)
+
         with closing(lease):
-            if self.handover is not None:
-                for start, slots, tier in windows(lease, hurry):
-                    copy(start, slots, self.handover.arena.bytes)
-                    blocks[tier] += len(slots)
-                return
-            assert self._flight is not None
-            try:
-                if lease.save:
-                    for window in windows(lease, hurry):
-                        self._flight.put(lease.name, window, lease.slot_bytes, copy)
-                else:
-                    _load_by_flight(self._flight, lease, copy, hurry, blocks)
-            except OSError:
-                self.broken = True
-                raise
-
-
-def _load_by_flight(
-    flight: "FlightClient",
-    lease: "SidecarLease",
-    copy: Copy,
-    hurry: threading.Event | None,
-    blocks: list[int],
-) -> None:
-    """A window goes to the pages only once the lease has advanced past it.
-
-    Had the lease expired, its slots might have been reused while they were being sent.
-    """
-    parts: list[Bytes] = []
-    start = tier = 0
-    for window in chain(windows(lease, hurry), [None]):
-        for part in parts:
-            slots = np.arange(0, len(part), lease.slot_bytes)
-            copy(start, slots, part)
-            start += len(slots)
-            blocks[tier] += len(slots)
-        if window is not None:
-            parts.clear()
-            start, tier = window.start, window.tier
-            parts += flight.get(lease.name, len(window.slots) * lease.slot_bytes)
+            for window in windows(lease, hurry):
+                if self.handover is not None:
+                    copy_and_count(window.start, window.slots, self.handover.arena.bytes)
+                    continue
+                assert self._flight is not None
+                transfer = self._flight.put if lease.save else self._flight.get
+                try:
+                    transfer(lease.name, window, lease.slot_bytes, copy_and_count)
+                except ConnectionError:
+                    self.broken = True
+                    raise
 
 
 class SidecarLease:

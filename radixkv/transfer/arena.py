@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from ctypes import c_int, c_long, c_size_t, c_void_p
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +16,14 @@ import numpy as np
 from radixkv.core.sizes import format_size
 from radixkv.core.slots import Bytes
 
-_MADV_POPULATE_WRITE = 23  # Linux 5.14. The mmap module lacks it, and would hold the GIL.
-_PREFAULT_BYTES = 8 << 20
+# Through libc, because the mmap module lacks these and would hold the GIL.
+_MAP_FIXED, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 23, 25
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.madvise.argtypes = (c_void_p, c_size_t, c_int)
+_libc.mmap.argtypes = (c_void_p, c_size_t, c_int, c_int, c_int, c_long)
+_libc.mmap.restype = c_void_p
+
+_HUGE_PAGE_BYTES = 2 << 20
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -27,16 +34,12 @@ class Arena:
         """Map private memory, or else the memfd `fd`, which the arena then owns."""
         self.fd = fd
         try:
-            flags = mmap.MAP_PRIVATE if fd is None else mmap.MAP_SHARED
-            mapping = mmap.mmap(-1 if fd is None else fd, size_bytes, flags=flags)
+            self.bytes = _map(size_bytes, fd)
         except OSError as error:
             self._close_fd()
             raise ValueError(
                 f"cannot map a host_size of {format_size(size_bytes)}: {error}"
             ) from None
-        with suppress(AttributeError, OSError):  # A system without huge pages.
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-        self.bytes: Bytes = np.frombuffer(mapping, np.uint8)
         self.unlock: Callable[[], object] | None = None
         """Set by whoever page-locks the arena for a GPU."""
         self._closing = False
@@ -74,12 +77,29 @@ class Arena:
     def _fault_in(self) -> None:
         if sys.platform != "linux":
             return
-        madvise = ctypes.CDLL(None).madvise
-        madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-        for at in range(0, len(self.bytes), _PREFAULT_BYTES):
-            part = self.bytes[at : at + _PREFAULT_BYTES]
-            if self._closing or madvise(part.ctypes.data, len(part), _MADV_POPULATE_WRITE):
+        for at in range(0, len(self.bytes), _HUGE_PAGE_BYTES):
+            part = self.bytes[at : at + _HUGE_PAGE_BYTES]
+            address = part.ctypes.data
+            if self.fd is not None:
+                # Most systems give shared memory a huge page only when asked, around a small one.
+                _libc.madvise(address, 1, _MADV_POPULATE_WRITE)
+                _libc.madvise(address, len(part), _MADV_COLLAPSE)
+            if self._closing or _libc.madvise(address, len(part), _MADV_POPULATE_WRITE):
                 return
+
+
+def _map(size_bytes: int, fd: int | None) -> Bytes:
+    """Map on a huge page's boundary. A memfd is laid over a private mapping, and goes with it."""
+    mapping = mmap.mmap(-1, size_bytes + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # A system without huge pages.
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    whole = np.frombuffer(mapping, np.uint8)
+    aligned = whole[-whole.ctypes.data % _HUGE_PAGE_BYTES :][:size_bytes]
+    if fd is not None:
+        address, access = aligned.ctypes.data, mmap.PROT_READ | mmap.PROT_WRITE
+        if _libc.mmap(address, size_bytes, access, mmap.MAP_SHARED | _MAP_FIXED, fd, 0) != address:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return aligned
 
 
 def check_memory(size_bytes: int, name: str) -> None:

@@ -79,6 +79,9 @@ class Pages:
         ways = max(
             1, min(self._workers.count + 1, len(ids) * self.block_bytes // _MIN_THREAD_BYTES)
         )
+        if ways == 1:
+            self._copy_on_host(ids, slots, memory, to_pages)
+            return
         mine, *others = (
             partial(self._copy_on_host, *share, memory, to_pages)
             for share in zip(np.array_split(ids, ways), np.array_split(slots, ways), strict=True)

@@ -1,12 +1,14 @@
 """What a sidecar says to a client that is not ours, and to one that is mistaken."""
 
 import os
+import time
 from contextlib import closing, contextmanager
 
 import grpc
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 import trustme
 from grpc import StatusCode
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -219,3 +221,23 @@ def test_a_window_too_large_for_one_call_goes_in_parts(open_store, monkeypatch):
     engine = Engine(open_store())
     assert engine.save(prompt(1, 33)) == 33
     assert engine.load(prompt(1, 33)) == {"host": 33}
+
+
+@pytest.mark.parametrize("mode", ["remote"])
+def test_a_lease_outlives_its_timer_while_its_slots_are_being_sent(open_store, monkeypatch):
+    monkeypatch.setattr(limits, "REMOTE_IDLE_S", 0.3)
+    store = open_store("256MiB", None)
+    pages = torch.ones(60, 2 << 20, dtype=torch.uint8)  # More than the sockets can buffer.
+    cache = store.attach([pages], "model", 1)
+    assert cache.save(range(60), range(60)) == 60
+    write, pins = cache._pages.write, []
+
+    def stall_once(*arguments):
+        if not pins:
+            time.sleep(1.5)
+            pins.append(store.stats().pins)
+        write(*arguments)
+
+    monkeypatch.setattr(cache._pages, "write", stall_once)
+    assert cache.load(range(60), range(60)).tokens == 60
+    assert pins == [1]

@@ -17,7 +17,8 @@ from radixkv.tiers.state.allocator import Allocator
 HOST, DISK = 0, 1
 TIER_NAMES = ("host", "disk")
 
-WINDOW_BYTES = 64 << 20
+WINDOW_BYTES = 256 << 20
+"""Each window costs a sidecar's client a round trip, which at 64 MiB took a fifth of a save."""
 WINDOW_BLOCKS = 1024
 
 

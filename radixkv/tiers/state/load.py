@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from radixkv.tiers.state.ledger import DISK, HOST, Ledger, Window
 
 READ_BYTES = 4 << 20
 """Large enough to run a drive at full speed, small enough to keep several reads in flight."""
+MIN_WINDOW_READS = 8
+"""Handing over fewer at a time costs more in calls than it gains in overlap."""
 
 
 @dataclass(eq=False)
@@ -122,6 +125,9 @@ class Load:
 
     def _collect(self) -> Window | None:
         """Lend out the reads that have ended, in order, keeping half the room for more."""
+        awaited = islice(self._reads, min(MIN_WINDOW_READS, (len(self._reads) + 1) // 2))
+        if any(read.good_blocks is None for read in awaited):
+            return None
         parts: list[Offsets] = []
         room = self._ledger.window_blocks(self.namespace) / 2
         while room > 0 and self._reads and (good := self._reads[0].good_blocks) is not None:

@@ -95,24 +95,29 @@ def raw_read(
     return elapsed
 
 
-def on_disk(workload: Workload) -> None:
+def disk_rates(workload: Workload, store: radixkv.Store, folder: str) -> tuple[float, float]:
+    """Verified loads and raw reads, from a store with 1 GiB of RAM and 2 GiB of disk."""
     memory = mmap.mmap(-1, SIZE, flags=mmap.MAP_PRIVATE)
     memory.madvise(mmap.MADV_HUGEPAGE)
     np.frombuffer(memory, np.uint8).fill(1)
     raw: dict[tuple[int, int], list[float]] = {setting: [] for setting in RAW_READS}
     loads, prefixes = [], (workload.new_tokens(), workload.new_tokens())
+    for tokens in prefixes:  # Each one pushes the other out of RAM.
+        workload.save(store, tokens)
+        store.flush()
+    slots = Path(folder, "radixkv.slots")
+    for turn in range(ROUNDS):
+        drop_page_cache(slots)
+        for setting, times in raw.items():
+            times.append(raw_read(slots, turn % 2 * SIZE, memoryview(memory), *setting))
+        loads.append(workload.load(store, prefixes[turn % 2], "disk"))
+    return rate(loads), max(map(rate, raw.values()))
+
+
+def on_disk(workload: Workload) -> None:
     with scratch_folder() as folder, radixkv.open(SIZE, folder, 2 * SIZE) as store:
-        for tokens in prefixes:  # Each one pushes the other out of RAM.
-            workload.save(store, tokens)
-            store.flush()
-        slots = Path(folder, "radixkv.slots")
-        for turn in range(ROUNDS):
-            drop_page_cache(slots)
-            for setting, times in raw.items():
-                times.append(raw_read(slots, turn % 2 * SIZE, memoryview(memory), *setting))
-            loads.append(workload.load(store, prefixes[turn % 2], "disk"))
-    baseline = ("raw direct reads", max(map(rate, raw.values())))
-    report("load from disk, verified", rate(loads), "GB/s", baseline, at_least=0.7)
+        ours, raw = disk_rates(workload, store, folder)
+    report("load from disk, verified", ours, "GB/s", ("raw direct reads", raw), at_least=0.7)
 
 
 if __name__ == "__main__":

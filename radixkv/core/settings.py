@@ -36,7 +36,7 @@ def parse_path(path: Any, name: str) -> Path:
 
 def parse_duration(duration: Any, name: str) -> float:
     seconds = duration
-    if isinstance(duration, str) and (found := re.fullmatch(r"(\d*\.?\d+) ?([smhd]?)", duration)):
+    if isinstance(duration, str) and (found := re.fullmatch(r"(\d*\.?\d+)\s*([smhd]?)", duration)):
         seconds = float(found[1]) * _SECONDS[found[2]]
     if isinstance(seconds, bool) or not (isinstance(seconds, Real) and 0 < float(seconds) < 1e9):
         raise ValueError(f"{name} must be seconds, or text such as '30m' or '2h', not {duration!r}")

@@ -43,4 +43,6 @@ def run(arguments: argparse.Namespace) -> int:
         logger.info("ready on %s with %s", " and ".join(map(str, sidecar.addresses)), tiers)
         os.read(signalled, 1)
         logger.info("flushing and stopping")
-    return 0
+    # A stalled remote client can leave Flight's threads running, which would abort a normal exit.
+    logging.shutdown()
+    os._exit(0)

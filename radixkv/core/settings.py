@@ -31,7 +31,7 @@ class Settings:
 def parse_path(path: Any, name: str) -> Path:
     if not (isinstance(path, str | os.PathLike) and path):
         raise ValueError(f"{name} must be a path, not {path!r}")
-    return Path(path).expanduser().absolute()
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's raises for ~nobody)
 
 
 def parse_duration(duration: Any, name: str) -> float:

@@ -1,6 +1,7 @@
 """Where a block lies in the host arena or the slot file, and how it is aligned there."""
 
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +25,10 @@ def slot_size(block_bytes: int) -> int:
     """The room that a block takes: whole sectors, unless that would waste over a sixteenth."""
     sectors = round_up(block_bytes, SECTOR_BYTES)
     return sectors if sectors * 16 <= block_bytes * 17 else round_up(block_bytes, ELEMENT_BYTES)
+
+
+def offsets_of(slots: NDArray[Any]) -> Offsets:
+    return slots["offset"] if slots.dtype == DISK_SLOT else slots
 
 
 def contiguous_runs(offsets: Offsets, step: int) -> list[slice]:

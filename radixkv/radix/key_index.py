@@ -35,5 +35,4 @@ class KeyIndex:
         at = node.key.index(block_key)
         while at % namespace.key_bytes:  # It matched across two blocks.
             at = node.key.index(block_key, at + 1)
-        above = b"".join(ancestor.key for ancestor in reversed(node.lineage()[1:]))
-        return above + node.key[: at + namespace.key_bytes]
+        return node.prefix(at // namespace.key_bytes + 1)

@@ -48,6 +48,11 @@ class Node:
             node = node.parent
         return nodes
 
+    def prefix(self, blocks: int) -> bytes:
+        """The key from the root through this node's first `blocks`."""
+        above = (ancestor.key for ancestor in reversed(self.lineage()[1:]))
+        return b"".join((*above, self.namespace.head(self.key, blocks)))
+
     def evictable(self, tier: int) -> bool:
         return (
             len(self.slots[tier]) > 0

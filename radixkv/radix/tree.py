@@ -100,9 +100,11 @@ class PrefixTree:
             if node is not None:
                 self._tidy(node)
 
+    def pinned_nodes(self, tier: int) -> set[Node]:
+        return {node for pin in self.pins[tier] if pin.node for node in pin.node.lineage()}
+
     def pinned_blocks(self, tier: int) -> int:
-        nodes = {node for pin in self.pins[tier] if pin.node for node in pin.node.lineage()}
-        return sum(node.blocks for node in nodes)
+        return sum(node.blocks for node in self.pinned_nodes(tier))
 
     def evict(self, tier: int, size_bytes: int, salt: bytes | None = None) -> Run | None:
         """Take blocks worth up to about `size_bytes` from the tail of the tier's coldest leaf."""

@@ -5,6 +5,9 @@ import os
 import re
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
+
+from radixkv.core.settings import parse_path
 
 DEFAULT_ADDRESS = "unix:~/.radixkv/sidecar.sock"
 
@@ -44,10 +47,18 @@ class TcpAddress(NamedTuple):
 Address = UnixAddress | TcpAddress
 
 
+def grpc_target(address: Address) -> str:
+    return (
+        f"unix:{quote(os.fsencode(address.path))}"
+        if isinstance(address, UnixAddress)
+        else str(address)
+    )
+
+
 def parse_address(text: object, name: str) -> Address:
     if not (isinstance(text, str) and (found := re.fullmatch(r"unix:(?://)?(.*[^/])", text))):
         return parse_tcp_address(text, name, "unix:PATH or HOST:PORT")
-    address = UnixAddress(Path(found[1]).expanduser().absolute())
+    address = UnixAddress(parse_path(found[1], name))
     if (extra := len(os.fsencode(address.arena_path)) - _MAX_SOCKET_PATH_BYTES) > 0:
         raise ValueError(f"{name} is {extra} bytes too long for a Unix socket: {address.path}")
     return address

@@ -12,7 +12,7 @@ from radixkv.core.errors import DiskError, SidecarError
 from radixkv.core.settings import parse_duration, parse_path
 from radixkv.core.stats import Stats
 from radixkv.sidecar import auth, wire
-from radixkv.sidecar.address import Address, TcpAddress, parse_address
+from radixkv.sidecar.address import Address, TcpAddress, grpc_target, parse_address
 from radixkv.sidecar.generated import sidecar_pb2 as pb
 from radixkv.sidecar.generated.sidecar_pb2_grpc import SidecarStub
 from radixkv.sidecar.settings import parse_token
@@ -55,9 +55,9 @@ class Endpoint:
     def open_channel(self) -> grpc.Channel:
         options = [*wire.MESSAGE_LIMITS, *CHANNEL_OPTIONS]
         if self.tls_ca is None:
-            return grpc.insecure_channel(str(self.address), options)
+            return grpc.insecure_channel(grpc_target(self.address), options)
         credentials = grpc.ssl_channel_credentials(self.tls_ca)
-        return grpc.secure_channel(str(self.address), credentials, options)
+        return grpc.secure_channel(grpc_target(self.address), credentials, options)
 
     def call(self, method: Any, request: Any, wait_s: float = 0) -> Any:
         return method(request, timeout=self.timeout_s + wait_s, metadata=auth.headers(self.token))

@@ -51,6 +51,10 @@ class FlightServer(flight.FlightServerBase):  # type: ignore[misc]
         stopping.start()
         stopping.join(MAX_WAIT_S)
 
+    def list_actions(self, _context: Any) -> list[Any]:
+        """Clients call this to see that the port can be reached."""
+        return []
+
     def do_get(self, _context: Any, ticket: Any) -> Any:
         with self._use(ticket.ticket, save=False) as (loan, window):
             return flight.GeneratorStream(
@@ -122,12 +126,25 @@ class FlightClient:
     ) -> None:
         self._headers = [(key.encode(), value.encode()) for key, value in auth.headers(token)]
         self._timeout_s = timeout_s
-        with _as_connection_error():
-            self._client = flight.FlightClient(
-                _location(address, tls_ca is not None),
-                tls_root_certs=tls_ca,
-                generic_options=options,
-            )
+        # A deadline does not end a write that is stuck in the socket. An unanswered ping does.
+        pings = (
+            "grpc.keepalive_time_ms",
+            "grpc.keepalive_timeout_ms",
+            "grpc.http2.ping_timeout_ms",
+        )
+        options = [*options, *((name, int(max(timeout_s, 1) * 1000)) for name in pings)]
+        try:
+            with _as_connection_error():
+                self._client = flight.FlightClient(
+                    _location(address, tls_ca is not None),
+                    tls_root_certs=tls_ca,
+                    generic_options=options,
+                )
+                self._client.list_actions(self._options(0))
+        except ConnectionError as error:
+            raise ConnectionError(
+                f"cannot reach its --flight-port, {address.port}: {error}"
+            ) from None
 
     def get(self, lease: pb.Lease, window: Window, slot_bytes: int, copy: Copy) -> None:
         start, stop = window.start, window.start + len(window.slots)

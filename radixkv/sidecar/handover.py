@@ -83,9 +83,9 @@ class Handover:
             self.client, fds, _, _ = socket.recv_fds(self._socket, ID_BYTES, 1)
             if not fds:
                 raise ConnectionError("the sidecar did not hand over its arena")
-            os.set_inheritable(fds[0], False)
             self._socket.setblocking(False)
             self.arena = Arena(os.fstat(fds[0]).st_size, fds[0])
+            self.arena.close_fd()
         except BaseException:
             self._socket.close()
             raise

@@ -92,8 +92,12 @@ class Keeper:
     def _complain(self, error: Exception, *, outage: bool) -> None:
         """Warn once for an outage, however it shows, and once for each other refusal in a row."""
         reason = self._endpoint.explain(error)
+        refused = (
+            isinstance(error, grpc.RpcError) and error.code() == grpc.StatusCode.UNAUTHENTICATED
+        )
+        complaint = "outage" if outage and not refused else reason
         with self._changed:
-            if self._complaint in ("outage", reason):
+            if self._complaint == complaint:
                 return
-            self._complaint = "outage" if outage else reason
+            self._complaint = complaint
         logger.warning("going on without the cache: %s", reason)

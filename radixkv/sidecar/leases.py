@@ -100,6 +100,8 @@ class Leases:
                 raise Refusal(
                     StatusCode.FAILED_PRECONDITION, "the client has not mapped this arena"
                 )
+            if len(self._loans) >= limits.MAX_LEASES:
+                raise Refusal(StatusCode.RESOURCE_EXHAUSTED, "the sidecar has no leases left")
             saves = [loan.save for loan in self._loans.values() if loan.client == client]
             if (
                 len(saves) >= limits.MAX_LEASES_PER_CLIENT

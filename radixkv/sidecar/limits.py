@@ -3,6 +3,7 @@
 MAX_MESSAGE_BYTES = 32 << 20
 MAX_LOOKUPS = 1024
 """Prefixes in one request."""
+MAX_LEASES = 4096
 MAX_LEASES_PER_CLIENT = 16
 MAX_SAVES_PER_CLIENT = 2
 """Each reserves at most a quarter of the host tier."""

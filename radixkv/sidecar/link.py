@@ -2,7 +2,8 @@
 
 import secrets
 import threading
-from contextlib import ExitStack, closing
+import time
+from contextlib import ExitStack, closing, suppress
 from typing import TYPE_CHECKING, Any
 
 import grpc
@@ -22,6 +23,8 @@ from radixkv.tiers.state.ledger import Window
 
 if TYPE_CHECKING:
     from radixkv.sidecar.flight import FlightClient
+
+PING_S = 1.0
 
 # After these the sidecar is there, and holds nothing for this client that the client is unaware of.
 _PLAIN_REFUSALS = (
@@ -43,6 +46,7 @@ class Link:
             self._stub = SidecarStub(opened.enter_context(endpoint.open_channel()))
             hello = self.call("Hello", pb.HelloRequest())
             self.max_block_bytes: int = hello.max_block_bytes
+            self._flight_port, self._pinged_at = hello.flight_port, time.monotonic()
             if isinstance(address, UnixAddress):
                 self.handover = Handover(address.arena_path, endpoint.timeout_s)
                 self.client = opened.enter_context(closing(self.handover)).client
@@ -61,7 +65,14 @@ class Link:
             self.close = opened.pop_all().close
 
     def is_alive(self) -> bool:
-        return not (self.broken or (self.handover and self.handover.sidecar_is_gone()))
+        if self.handover is not None:
+            return not (self.broken or self.handover.sidecar_is_gone())
+        if not self.broken and time.monotonic() - self._pinged_at > PING_S:
+            self._pinged_at = time.monotonic()
+            with suppress(grpc.RpcError):  # After a restart, Flight may be on another port.
+                if self.call("Hello", pb.HelloRequest()).flight_port != self._flight_port:
+                    self.broken = True
+        return not self.broken
 
     def call(self, name: str, request: Any, wait_s: float = 0) -> Any:
         try:

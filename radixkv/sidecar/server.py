@@ -17,7 +17,7 @@ from grpc_reflection.v1alpha import reflection
 
 from radixkv.core.errors import SidecarError
 from radixkv.sidecar import auth, wire
-from radixkv.sidecar.address import Address, TcpAddress, UnixAddress
+from radixkv.sidecar.address import Address, TcpAddress, UnixAddress, grpc_target
 from radixkv.sidecar.generated import sidecar_pb2, sidecar_pb2_grpc
 from radixkv.sidecar.handover import HandoverServer
 from radixkv.sidecar.health import HealthServer
@@ -53,8 +53,8 @@ class Sidecar:
 
     def close(self) -> None:
         """Stop listening, flush, and remove the sockets."""
-        self._closing.set()
         self._opened.close()
+        self._closing.set()
 
     def __enter__(self) -> Self:
         return self
@@ -113,7 +113,7 @@ class Sidecar:
             chain, key = self._tls
             port = server.add_secure_port(str(address), grpc.ssl_server_credentials([(key, chain)]))
         else:
-            port = server.add_insecure_port(str(address))
+            port = server.add_insecure_port(grpc_target(address))
         server.start()
         self._opened.callback(lambda: server.stop(MAX_WAIT_S).wait())
         return port

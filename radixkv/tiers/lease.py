@@ -73,7 +73,7 @@ class LocalLease:
                     continue
                 deadline = machine.deadline(state, self._waiting_since)
                 if (now := time.monotonic()) >= deadline:
-                    machine.ledger.faults.timeouts += 1
+                    machine.time_out()
                     break
                 if now >= began + wait_s:
                     return None
@@ -92,5 +92,4 @@ class LocalLease:
                 machine.ledger.faults.dropped_saves += not (state.done or state.copied_all)
             self.done = True
             state.close()
-            machine.leases.discard(state)
             machine.changed.notify_all()

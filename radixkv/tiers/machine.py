@@ -6,10 +6,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from weakref import WeakSet
 
 from radixkv.core.errors import DiskError
 from radixkv.tiers.disk.tier import DiskTier, describe
-from radixkv.tiers.state.ledger import Ledger, Window
+from radixkv.tiers.state.ledger import HOST, Ledger, Window
 from radixkv.tiers.state.load import Load, Read
 from radixkv.tiers.state.save import Save
 from radixkv.tiers.state.write_queue import Sync, Write, WriteQueue
@@ -35,13 +36,15 @@ class Machine:
         self.changed = threading.Condition()
         self.ledger, self.arena = ledger, arena
         self.writes = WriteQueue(ledger) if disk else None
-        self.leases: set[Load | Save] = set()
+        self.leases: WeakSet[Load | Save] = WeakSet()
+        """Closed ones too, for as long as a read may yet complete into them."""
         self._disk = disk
         self._reads: dict[Read, float] = {}
         """When each read in flight was started."""
         self._moved_at = time.monotonic()
         """When the writer last started or ended a move."""
         self._retry_at = 0.0
+        self._holders_at_timeout: object = None
         self._closed = False
         if disk is not None:
             ledger.restore(disk.recovery.prefixes())
@@ -70,9 +73,15 @@ class Machine:
 
     def deadline(self, state: Load | Save, waiting_since: float) -> float:
         """A save waits for as long as the disk makes progress. A load does not."""
+        if self._holders() == self._holders_at_timeout:
+            return waiting_since  # Those who outlasted the last wait, such as a paused client.
         if isinstance(state, Save) and not (self.writes and self.writes.fault):
             return max(waiting_since, self._moved_at) + STALL_S
         return waiting_since + STALL_S
+
+    def time_out(self) -> None:
+        self.ledger.faults.timeouts += 1
+        self._holders_at_timeout = self._holders() if any(self.ledger.tree.pins) else None
 
     def reads_are_stuck(self) -> bool:
         return any(time.monotonic() - at >= STALL_S for at in self._reads.values())
@@ -127,6 +136,9 @@ class Machine:
             self._writer.join()
             self._disk.close()
         self.arena.close()
+
+    def _holders(self) -> object:
+        return set().union(*self.ledger.tree.pins), self.ledger.tiers[HOST].reserved_bytes
 
     def _read(self, load: Load, read: Read) -> None:
         assert self._disk is not None

@@ -78,7 +78,7 @@ class Store:
         if room is not None and needed > room:
             raise ValueError(
                 f"one block of these pages takes {format_size(needed)}, "
-                f"but host_size allows only {format_size(room)}"
+                f"but host_size allows only {format_size(room)} for one salt"
             )
         with self._calls.blocking():
             if view.stream is not None:

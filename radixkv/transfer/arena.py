@@ -32,11 +32,11 @@ class Arena:
 
     def __init__(self, size_bytes: int, fd: int | None = None) -> None:
         """Map private memory, or else the memfd `fd`, which the arena then owns."""
-        self.fd = fd
+        self.fd, self._shared = fd, fd is not None
         try:
             self.bytes = _map(size_bytes, fd)
         except OSError as error:
-            self._close_fd()
+            self.close_fd()
             raise ValueError(
                 f"cannot map a host_size of {format_size(size_bytes)}: {error}"
             ) from None
@@ -67,9 +67,10 @@ class Arena:
         if self.unlock is not None:
             self.unlock()
         self.bytes = np.empty(0, np.uint8)
-        self._close_fd()
+        self.close_fd()
 
-    def _close_fd(self) -> None:
+    def close_fd(self) -> None:
+        """The mapping stays. Only a sidecar needs the descriptor, to hand it over."""
         fd, self.fd = self.fd, None
         if fd is not None:
             os.close(fd)
@@ -80,7 +81,7 @@ class Arena:
         for at in range(0, len(self.bytes), _HUGE_PAGE_BYTES):
             part = self.bytes[at : at + _HUGE_PAGE_BYTES]
             address = part.ctypes.data
-            if self.fd is not None:
+            if self._shared:
                 # Most systems give shared memory a huge page only when asked, around a small one.
                 _libc.madvise(address, 1, _MADV_POPULATE_WRITE)
                 _libc.madvise(address, len(part), _MADV_COLLAPSE)
@@ -99,6 +100,7 @@ def _map(size_bytes: int, fd: int | None) -> Bytes:
         address, access = aligned.ctypes.data, mmap.PROT_READ | mmap.PROT_WRITE
         if _libc.mmap(address, size_bytes, access, mmap.MAP_SHARED | _MAP_FIXED, fd, 0) != address:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        mapping.madvise(mmap.MADV_DONTFORK)  # A child would keep a dead sidecar's memory alive.
     return aligned
 
 

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 import radixkv
 from tests.engine_adapter.models import assert_matches, reference, save_model
@@ -189,3 +190,33 @@ def test_a_decoder_answers_the_same_whatever_befalls_the_sidecar(
             assert reused() == 0
             recover()
         wait_until(lambda: reused() == 48)
+
+
+def test_a_sidecar_paused_in_the_middle_of_a_large_remote_save(start_sidecar, connect, monkeypatch):
+    sidecar = start_sidecar("--listen", "127.0.0.1:0", "--host-size", "128MiB")
+    store = connect(sidecar.addresses[0], timeout_s=1)
+    cache = store.attach([torch.ones(16, 2 << 20, dtype=torch.uint8)], "model", 1)
+    read = cache._pages.read
+    monkeypatch.setattr(cache._pages, "read", lambda *a: sidecar.pause() or read(*a))
+    try:
+        assert cache.start_save(range(16), range(16)).future.result(20) == 0
+    finally:
+        sidecar.resume()
+
+
+def test_an_idle_client_notices_a_restart(sidecar, connect, address):
+    engine = Engine(store := connect(address))
+    keeper = store._backend._keeper
+    first = keeper._link
+    sidecar.kill()
+    sidecar.start()
+    wait_until(lambda: keeper._link not in (first, None))
+    assert engine.save(TOKENS) == 8
+
+
+def test_a_wrong_token_is_reported_although_an_outage_came_first(
+    connect, start_sidecar, address, caplog
+):
+    connect(address, token="wrong")
+    start_sidecar("--listen", address, "--host-size", "1MiB", "--token", "right")
+    wait_until(lambda: "token is missing or wrong" in caplog.text)

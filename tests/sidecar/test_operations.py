@@ -56,6 +56,12 @@ def test_a_live_address_is_never_taken_over(start_sidecar, connect, address):
     assert Engine(connect(address)).save(TOKENS) == 100
 
 
+def test_a_socket_s_path_is_not_a_url(start_sidecar, connect, socket_path):
+    address = f"unix:{socket_path.parent}/a #?%20é/kv.sock"
+    start_sidecar("--listen", address, "--host-size", "1MiB")
+    assert Engine(connect(address)).save(TOKENS) == 100
+
+
 def test_only_a_stale_socket_is_replaced(start_sidecar, flags, socket_path):
     socket_path.write_text("precious")
     assert "is not a socket" in failure(*flags)

@@ -1,6 +1,7 @@
 """What a sidecar says to a client that is not ours, and to one that is mistaken."""
 
 import os
+import socket
 import time
 from contextlib import closing, contextmanager
 
@@ -125,12 +126,18 @@ def test_a_lease_is_its_client_s_alone_and_ends_with_the_sidecar(sidecar, channe
 def test_slots_go_only_to_a_client_that_has_mapped_this_arena(sidecar, channel, socket_path):
     with closing(Handover(socket_path.with_suffix(".sock.arena"), 10)) as handover:
         assert SidecarStub(channel(sidecar.addresses[0])).Begin(begin(handover.client)).slots
-        with pytest.raises(PermissionError):
-            os.ftruncate(handover.arena.fd, 0)
         sidecar.kill()
         sidecar.start()
         with refused(StatusCode.FAILED_PRECONDITION):
             SidecarStub(channel(sidecar.addresses[0])).Begin(begin(handover.client))
+
+
+def test_a_client_cannot_shrink_the_arena(sidecar, socket_path):
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(f"{socket_path}.arena")
+        _, (fd,), _, _ = socket.recv_fds(connection, 16, 1)
+    with os.fdopen(fd, "r+b") as arena, pytest.raises(PermissionError):
+        arena.truncate(0)
 
 
 def test_flight_commits_only_a_window_that_arrived_whole(sidecar, channel):

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import radixkv
+from radixkv.tiers import machine
 from tests.helpers import BLOCK, BLOCK_TOKENS, Engine, blocks_by_tier, prompt, wait_until
 from tests.invariants import check_settled
 from tests.modes import every_mode
@@ -190,3 +191,65 @@ def test_a_salt_cannot_flush_the_others(open_store, disk_blocks):
     check_settled(store)
     assert store.stats().host.used_bytes <= 18 * BLOCK
     assert store.stats().disk.used_bytes == (28 * BLOCK if disk_blocks else 0)
+
+
+def test_a_read_that_ends_after_a_clear_brings_nothing_back(open_store, monkeypatch):
+    with open_store() as store:
+        Engine(store).save(TOKENS)
+    engine, go, read = Engine(store := open_store()), threading.Event(), os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *arguments: go.wait() and read(*arguments))
+    transfer = engine.cache.start_load(TOKENS, range(8))
+    transfer.hurry.set()
+    assert not transfer.future.result()
+    assert store.clear() == 8
+    go.set()
+    check_settled(store)
+    assert engine.lookup(TOKENS) == {}
+
+
+def test_retention_is_no_longer_than_the_time_to_live(open_store, pass_time):
+    engine = Engine(open_store(disk_size=None, ttl=10))
+    engine.save(TOKENS)
+    engine.cache.retain(TOKENS, 3600)
+    pass_time(21)
+    assert engine.lookup(TOKENS) == {}
+
+
+def test_a_large_block_does_not_flush_a_tier_of_small_ones(open_store):
+    store = open_store(256 * 1024, None)
+    small = Engine(store, pages=2, block_bytes=1024)
+    for seed in range(256):
+        small.save(prompt(seed, 1))
+    order = np.random.default_rng(0).permutation(256)
+    for seed in order:
+        small.load(prompt(seed, 1))
+    assert Engine(store, "large", pages=2, block_bytes=16 * 1024).save(prompt(0, 1)) == 1
+    assert store.stats().host.evicted_blocks <= 4 * 16
+    assert all(small.load(prompt(seed, 1)) for seed in order[-16:])
+    check_settled(store)
+
+
+@pytest.mark.parametrize("pinned", ["host", "disk"])
+def test_a_stalled_load_does_not_hold_up_others(open_store, monkeypatch, pinned):
+    monkeypatch.setattr(machine, "STALL_S", 1)
+    sizes = (8 * BLOCK, None) if pinned == "host" else (64 * BLOCK, 16 * BLOCK)
+    quota = {"salt_quota": 0.5} if pinned == "disk" else {}
+    Engine(store := open_store(*sizes, **quota)).save(TOKENS)
+    if pinned == "disk":
+        store.close()
+        store = open_store(*sizes, **quota)
+    stalled, engine = Engine(store), Engine(store)
+    write = stalled.cache._pages.write
+
+    def meanwhile(*arguments):
+        if pinned == "host":
+            # At a timeout each, these would outlast the test's own.
+            assert not any(engine.cache.save(prompt(2, 1), [0]) for _ in range(1000))
+        else:
+            assert engine.save(prompt(2, 8)) == engine.save(prompt(3, 8), salt="other") == 8
+            store.flush()
+            assert store.stats().disk.used_bytes == 16 * BLOCK
+        write(*arguments)
+
+    monkeypatch.setattr(stalled.cache._pages, "write", meanwhile)
+    assert stalled.load(TOKENS) == {pinned: 8}

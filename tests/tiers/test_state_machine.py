@@ -9,6 +9,7 @@ import pytest
 
 from radixkv.core.namespace import Namespace, block_digest
 from radixkv.core.slots import DISK_SLOT
+from radixkv.tiers.state import ledger as ledger_module
 from radixkv.tiers.state import load as load_module
 from radixkv.tiers.state import write_queue
 from radixkv.tiers.state.ledger import DISK, HOST, Ledger
@@ -146,7 +147,7 @@ class Simulation:
 
     def clear(self):
         space = self.random.choice(SPACES)
-        for lease in self.leases:
+        for lease in (*self.leases, *(load for load, _ in self.reads)):
             if lease.namespace == space:
                 lease.revoke()
         self.writes.revoke(space.__eq__)
@@ -208,6 +209,7 @@ def simulate(seed):
 def test_no_interleaving_breaks_an_invariant(first_seed, monkeypatch):
     monkeypatch.setattr(load_module, "READ_BYTES", 2 * UNIT)
     monkeypatch.setattr(write_queue, "WRITE_BYTES", 4 * UNIT)
+    monkeypatch.setattr(ledger_module, "EVICTION_SLACK", first_seed // 50)
     runs = []
     for seed in range(first_seed, first_seed + 50):
         print("seed", seed)

@@ -7,12 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from radixkv.core.namespace import Namespace
-from radixkv.core.slots import DISK_SLOT, Offsets
+from radixkv.core.slots import DISK_SLOT, Offsets, offsets_of
 from radixkv.core.stats import Faults, TierStats
 from radixkv.radix.eviction import BySalt, EvictionOrder, LeastRecentlyUsed
 from radixkv.radix.node import Pin, Run
 from radixkv.radix.tree import PrefixTree, Tier
 from radixkv.tiers.state.allocator import Allocator
+from radixkv.tiers.state.vacancy import blocks_in_the_way
 
 HOST, DISK = 0, 1
 TIER_NAMES = ("host", "disk")
@@ -20,6 +21,8 @@ TIER_NAMES = ("host", "disk")
 WINDOW_BYTES = 256 << 20
 """Each window costs a sidecar's client a round trip, which at 64 MiB took a fifth of a save."""
 WINDOW_BLOCKS = 1024
+EVICTION_SLACK = 2
+"""Having evicted this many times what it asked for, a reservation clears slots by position."""
 
 
 class Window(NamedTuple):
@@ -57,7 +60,7 @@ class Ledger:
         self.stale_records: list[Run] = []
         """Blocks that have left the disk. Their records go before the next write reuses a slot."""
         self.reading_bytes = 0
-        self._ttl_ns = int(ttl_s * 1e9) if ttl_s else None
+        self.ttl_ns = int(ttl_s * 1e9) if ttl_s else None
         self._salt_quota = salt_quota
         self._salt_bytes: tuple[Counter[bytes], ...] = (Counter(), Counter())
         self._quarantine: list[tuple[int, list[Run], list[Pin]]] = []
@@ -65,9 +68,9 @@ class Ledger:
     def tick(self, now_ns: int) -> None:
         """Tell the ledger the time, which stamps later uses and expires old blocks."""
         self.tree.clock = max(self.tree.clock, now_ns)
-        if self._ttl_ns is not None:
+        if self.ttl_ns is not None:
             for tier in (HOST, DISK):
-                for run in self.tree.expire(tier, now_ns - self._ttl_ns):
+                for run in self.tree.expire(tier, now_ns - self.ttl_ns):
                     self.tiers[tier].expired_blocks += len(run.slots)
                     self._free(tier, run)
 
@@ -110,8 +113,14 @@ class Ledger:
         if self._salt_quota:
             count = self._fit_quota(tier, namespace, count)
         slots = allocator.take(size, count)
-        while len(slots) < count and self._evict(tier, (count - len(slots)) * size):
-            slots = np.append(slots, allocator.take(size, count - len(slots)))
+        floor_bytes = self.tiers[tier].used_bytes - EVICTION_SLACK * count * size
+        while missing := count - len(slots):
+            if self.tiers[tier].used_bytes < floor_bytes:
+                floor_bytes = self.tiers[tier].used_bytes - EVICTION_SLACK * count * size
+                self._vacate(tier, size, missing)
+            elif not self._evict(tier, missing * size):
+                break
+            slots = np.append(slots, allocator.take(size, missing))
         self._charge(tier, namespace, len(slots) * size)
         self.tiers[tier].reserved_bytes += len(slots) * size
         return slots
@@ -134,7 +143,7 @@ class Ledger:
         """Free reserved slots that were filled in vain."""
         if tier == DISK:
             self.stale_records.append(run)
-        self.release(tier, run.namespace, _offsets(tier, run))
+        self.release(tier, run.namespace, offsets_of(run.slots))
 
     def unpin(self, pin: Pin | None) -> None:
         self.tree.unpin(pin)
@@ -180,6 +189,14 @@ class Ledger:
             self._free(tier, run)
         return run is not None
 
+    def _vacate(self, tier: int, slot_bytes: int, count: int) -> None:
+        holes = self.allocators[tier].holes()
+        for namespace, key in blocks_in_the_way(self.tree, tier, holes, slot_bytes, count):
+            if self.tree.match(namespace, key)[tier] == namespace.blocks(key):
+                for run in self.tree.drop(namespace, key, tier)[0]:
+                    self.tiers[tier].evicted_blocks += len(run.slots)
+                    self._free(tier, run)
+
     def _drop(self, tier: int, namespace: Namespace, key: bytes) -> None:
         runs, pins = self.tree.drop(namespace, key, tier)
         for run in runs:
@@ -190,7 +207,7 @@ class Ledger:
 
     def _free(self, tier: int, run: Run) -> None:
         self._unlist(tier, run)
-        self.release(tier, run.namespace, _offsets(tier, run))
+        self.release(tier, run.namespace, offsets_of(run.slots))
 
     def _unlist(self, tier: int, run: Run) -> None:
         """Account for slots that have left the tree and are not yet free."""
@@ -203,10 +220,6 @@ class Ledger:
         for tier, runs, pins in waiting:
             if self.tree.pins[tier].isdisjoint(pins):
                 for run in runs:
-                    self.release(tier, run.namespace, _offsets(tier, run))
+                    self.release(tier, run.namespace, offsets_of(run.slots))
             else:
                 self._quarantine.append((tier, runs, pins))
-
-
-def _offsets(tier: int, run: Run) -> Offsets:
-    return run.slots["offset"] if tier == DISK else run.slots

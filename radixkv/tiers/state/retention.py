@@ -27,7 +27,8 @@ class Retention:
     def add(self, ranks: Sequence[Namespace], key: bytes, seconds: float) -> int:
         """Retain as much of the head of `key` as the bounds allow, and return its blocks."""
         ledger, namespace = self._ledger, ranks[0]
-        now_ns = ledger.tree.clock
+        now_ns, duration_ns = ledger.tree.clock, int(seconds * 1e9)
+        duration_ns = min(duration_ns, ledger.ttl_ns or duration_ns)
         live = [hint for hint in self._hints if hint.until_ns > now_ns]
         # A longer prefix takes over from its own head, as when a chat is retained after each turn.
         replaced = [h for h in live if h.namespace == namespace and key.startswith(h.key)]
@@ -42,7 +43,7 @@ class Retention:
         if blocks <= 0 or len(others) >= MAX_HINTS:
             return 0
         key = namespace.head(key, blocks)
-        until_ns = max([now_ns + int(seconds * 1e9), *(hint.until_ns for hint in replaced)])
+        until_ns = max([now_ns + duration_ns, *(hint.until_ns for hint in replaced)])
         self._hints = [*others, _Hint(namespace, key, until_ns, blocks * block_bytes)]
         for rank in ranks:
             ledger.tree.touch(rank, key, until_ns)

@@ -111,9 +111,7 @@ class WriteQueue:
             job = self._queue[0] if self._queue else self.add_sync()  # To see if the disk is back.
             if isinstance(job, Sync):
                 self.in_flight = job
-            elif self._start_write(job):
-                break
-            else:
+            elif not self._start_write(job):
                 self._queue.popleft()
                 self._queued_bytes -= len(job.key) + JOB_BYTES
                 self._let_go(job)
@@ -200,8 +198,9 @@ class WriteQueue:
         targets = ledger.reserve(DISK, namespace, count)
         if not len(targets):
             self._end_move()
-            ledger.faults.dropped_writes += not ledger.busy(DISK)
-            return ledger.busy(DISK)  # Loads have the disk pinned, and will let go.
+            # Loads have the rest pinned. Waiting for a paused one would hold up every later job.
+            ledger.faults.dropped_writes += 1
+            return False
 
         key = namespace.head(job.key, start + len(targets))
         if staged is None:

@@ -61,7 +61,7 @@ class Timer:
 
 
 def decoder_times(folder: str) -> dict[str, float]:
-    times: dict[str, list[float]] = {"device": [], "host": [], "disk": []}
+    times: dict[str, list[float]] = {"device": [], "host": [], "disk": [], "beside disk": []}
     with radixkv.open("1GiB", folder, "1GiB") as store, (timer := Timer(store, folder)).decoder:
         times["cold"] = [timer(prefix, None) for prefix in PREFIXES]
         for turn in range(WARM_ROUNDS):
@@ -70,7 +70,7 @@ def decoder_times(folder: str) -> dict[str, float]:
     with radixkv.open(PROMPT_BYTES, folder) as store, (timer := Timer(store, folder)).decoder:
         for turn in range(WARM_ROUNDS):
             times["disk"].append(timer(PREFIXES[turn % 2], "disk"))
-            times["device"].append(timer(PREFIXES[turn % 2], "device"))
+            times["beside disk"].append(timer(PREFIXES[turn % 2], "device"))
     return {name: median(values) for name, values in times.items()}
 
 
@@ -87,4 +87,10 @@ if __name__ == "__main__":
     report("transformers cold", cold, "s", ("device hit", device), at_least=35)
     report("device hit", device, "s", ("transformers, cache in place", in_place), at_most=1.15)
     report("host hit", ours["host"], "s", ("device hit", device), at_most=1.15)
-    report("disk hit", ours["disk"], "s", ("device hit", device), at_most=1.4)
+    report(
+        "disk hit",
+        ours["disk"],
+        "s",
+        ("device hits between these", ours["beside disk"]),
+        at_most=1.4,
+    )

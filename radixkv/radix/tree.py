@@ -260,6 +260,8 @@ class PrefixTree:
 
 
 def _depth(path: list[Node], tier: int) -> int:
+    if not (path and len(path[0].slots[tier])):
+        return 0
     for node in reversed(path):
         if held := len(node.slots[tier]):
             return node.start + held

@@ -13,8 +13,8 @@ from radixkv.tiers.state.ledger import DISK, HOST, Ledger, Window
 
 READ_BYTES = 4 << 20
 """Large enough to run a drive at full speed, small enough to keep several reads in flight."""
-MIN_WINDOW_READS = 8
-"""Handing over fewer at a time costs more in calls than it gains in overlap."""
+AWAITED_SHARE = 1 / 8
+"""Of the reads in flight, before a window is handed over. Less costs calls; more idles the disk."""
 
 
 @dataclass(eq=False)
@@ -125,7 +125,7 @@ class Load:
 
     def _collect(self) -> Window | None:
         """Lend out the reads that have ended, in order, keeping half the room for more."""
-        awaited = islice(self._reads, min(MIN_WINDOW_READS, (len(self._reads) + 1) // 2))
+        awaited = islice(self._reads, int(len(self._reads) * AWAITED_SHARE))
         if any(read.good_blocks is None for read in awaited):
             return None
         parts: list[Offsets] = []

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from radixkv.core.errors import DiskError, Error, ModelError, SidecarError
 from radixkv.core.hit import Hit
 from radixkv.core.namespace import Identity
+from radixkv.core.outcome import Miss, Outcome
 from radixkv.tiers.cache import Cache
 from radixkv.tiers.index import Index
 from radixkv.tiers.store import Store, open
@@ -22,7 +23,9 @@ __all__ = [
     "Hit",
     "Identity",
     "Index",
+    "Miss",
     "ModelError",
+    "Outcome",
     "SidecarError",
     "Store",
     "connect",

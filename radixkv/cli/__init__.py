@@ -5,10 +5,17 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from radixkv.cli import clear, demo, sidecar, stats, verify
+from radixkv.cli import clear, demo, serve, sidecar, stats, verify
 from radixkv.core.errors import Error
 
-COMMANDS = {"demo": demo, "sidecar": sidecar, "stats": stats, "clear": clear, "verify": verify}
+COMMANDS = {
+    "demo": demo,
+    "serve": serve,
+    "sidecar": sidecar,
+    "stats": stats,
+    "clear": clear,
+    "verify": verify,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -17,4 +17,6 @@ def start_logging(log_format: str) -> None:
     text = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
     handler.setFormatter(JsonFormatter() if log_format == "json" else text)
     logging.basicConfig(level=logging.INFO, handlers=[handler])
+    for client in ("httpx", "httpx2"):  # They log every request for a model's files.
+        logging.getLogger(client).setLevel(logging.WARNING)
     logging.captureWarnings(True)

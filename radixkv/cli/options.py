@@ -16,7 +16,7 @@ S = TypeVar("S", bound=Settings)
 
 PREFIX = "RADIXKV_"
 _NEAR_MISS = 0.75
-_OTHER_VARIABLES = ("config", "store", "tls_ca")
+_OTHER_VARIABLES = ("config", "store", "tls_ca", "token")
 
 
 def add_settings(parser: argparse.ArgumentParser, kind: type[Settings]) -> None:
@@ -76,12 +76,18 @@ def _from_variables(names: list[str]) -> dict[str, str]:
     given = {}
     for variable, value in os.environ.items():
         name = variable.removeprefix(PREFIX).lower()
-        if not variable.startswith(PREFIX) or not value or name in _OTHER_VARIABLES:
+        if not variable.startswith(PREFIX) or not value or _is_service_link(name, value):
             continue
         if name in names:
             given[name] = value
-        elif close := difflib.get_close_matches(name, names, 1, _NEAR_MISS):
+        elif name not in _OTHER_VARIABLES and (
+            close := difflib.get_close_matches(name, names, 1, _NEAR_MISS)
+        ):
             raise ValueError(
                 f"{variable} is not a setting; did you mean {PREFIX}{close[0].upper()}?"
             )
     return given
+
+
+def _is_service_link(name: str, value: str) -> bool:
+    return name == "port" and value.startswith("tcp://")

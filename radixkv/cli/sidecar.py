@@ -4,10 +4,10 @@ import argparse
 import gc
 import logging
 import os
-import signal
 
 from radixkv.cli.logs import start_logging
 from radixkv.cli.options import add_settings, read_settings
+from radixkv.cli.signals import catch_stop_signals
 from radixkv.core.sizes import format_size
 from radixkv.sidecar.settings import SidecarSettings
 
@@ -24,13 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its lines would not be in our format.
     from radixkv.sidecar.server import Sidecar
 
-    # Any thread may get a signal. This wakes the main one, whichever does.
-    signalled, wakeup = os.pipe2(os.O_CLOEXEC)
-    os.set_blocking(wakeup, False)
-    signal.set_wakeup_fd(wakeup)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: None)
-
+    wait_for_stop = catch_stop_signals()
     with Sidecar(settings) as sidecar:
         gc.freeze()  # Keeps all that start-up built out of the collector's pauses.
         disk = sidecar.driver.stats().disk
@@ -38,10 +32,10 @@ def run(arguments: argparse.Namespace) -> int:
         if settings.disk_path:
             used, size = map(format_size, (disk.used_bytes, disk.capacity_bytes))
             tiers += f" and {size} in {settings.disk_path}, {used} of it used"
-        if sidecar.http:
-            logger.info("health at http://%s/health", sidecar.http)
+        if sidecar.url:
+            logger.info("the dashboard is at %s/, and health at %s/health", *[sidecar.url] * 2)
         logger.info("ready on %s with %s", " and ".join(map(str, sidecar.addresses)), tiers)
-        os.read(signalled, 1)
+        wait_for_stop()
         logger.info("flushing and stopping")
     # A stalled remote client can leave Flight's threads running, which would abort a normal exit.
     logging.shutdown()

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import ssl
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from numbers import Real
@@ -63,6 +64,27 @@ def parse_switch(switch: Any, name: str) -> bool:
     return text in ("true", "1", "yes")
 
 
+def parse_count(count: Any, name: str) -> int:
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", str(count)):
+        raise ValueError(f"{name} must be a whole number above zero, not {count!r}")
+    return int(count)
+
+
+def parse_text(text: Any, name: str) -> str:
+    if not (isinstance(text, str) and text):
+        raise ValueError(f"{name} must be text, not {text!r}")
+    return text
+
+
+def one_of(*choices: str) -> Callable[[Any, str], str]:
+    def parse(text: Any, name: str) -> str:
+        if text not in choices:
+            raise ValueError(f"{name} must be {' or '.join(choices)}, not {text!r}")
+        return str(text)
+
+    return parse
+
+
 @dataclass(frozen=True)
 class StoreSettings(Settings):
     host_size: int = setting(1 << 30, parse_size, "SIZE", "RAM for the host tier (1GiB)")
@@ -80,3 +102,34 @@ class StoreSettings(Settings):
     def __post_init__(self) -> None:
         if self.disk_size and self.disk_path is None:
             raise ValueError("disk_size needs a disk_path")
+
+
+@dataclass(frozen=True)
+class ServerSettings(StoreSettings):
+    """What `radixkv serve` and `radixkv sidecar` have in common."""
+
+    tls_cert: Path | None = setting(None, parse_path, "FILE", "a PEM certificate chain, for TCP")
+    tls_key: Path | None = setting(None, parse_path, "FILE", "its PEM private key")
+    insecure: bool = setting(False, parse_switch, "", "listen beyond loopback without protection")
+    log_format: str = setting("text", one_of("text", "json"), "FORMAT", "text or json (text)")
+    request_log: Path | None = setting(
+        None, parse_path, "PATH", "a folder for a Parquet log of requests, without tokens or text"
+    )
+    request_log_size: int = setting(1 << 30, parse_size, "SIZE", "the most that it keeps (1GiB)")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.tls_cert is None) != (self.tls_key is None):
+            raise ValueError("tls_cert and tls_key must be given together")
+
+    def read_tls(self) -> tuple[bytes, bytes] | None:
+        """The certificate chain and its key, once they are found to match."""
+        if self.tls_cert is None or self.tls_key is None:
+            return None
+        try:
+            pair = self.tls_cert.read_bytes(), self.tls_key.read_bytes()
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(self.tls_cert, self.tls_key, password="")
+        except OSError as error:
+            raise ValueError(f"tls_cert and tls_key must be a matching PEM pair: {error}") from None
+        return pair

@@ -153,7 +153,7 @@ class PrefixTree:
         while node is not None and (node := node.children.get(key[at : at + width])):
             path.append(node)
             if not key.startswith(node.key, at):
-                at += _common_bytes(node.key, memoryview(key)[at:])
+                at += common_bytes(node.key, memoryview(key)[at:])
                 break
             at += len(node.key)
         return path, at // width
@@ -268,7 +268,7 @@ def _depth(path: list[Node], tier: int) -> int:
     return 0
 
 
-def _common_bytes(a: bytes, b: memoryview) -> int:
+def common_bytes(a: bytes, b: memoryview) -> int:
     size = min(len(a), len(b))
     differs = np.frombuffer(a, np.uint8, size) != np.frombuffer(b, np.uint8, size)
     first = int(differs.argmax())

@@ -72,3 +72,9 @@ def parse_tcp_address(text: object, name: str, form: str = "HOST:PORT") -> TcpAd
     ):
         return TcpAddress(found[1], int(found[2]))
     raise ValueError(f"{name} must be {form}, not {text!r}")
+
+
+def parse_port(port: object, name: str) -> int:
+    if not (re.fullmatch(r"[0-9]{1,5}", str(port)) and int(str(port)) < 2**16):
+        raise ValueError(f"{name} must be a port number, not {port!r}")
+    return int(str(port))

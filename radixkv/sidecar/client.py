@@ -4,9 +4,12 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from radixkv.core.errors import Error
+from radixkv.core.events import Explained, Listener, Request, Unheard
 from radixkv.core.namespace import MAX_KEY_BYTES, Prefix, Scope
+from radixkv.core.outcome import Miss
 from radixkv.core.stats import Stats
 from radixkv.sidecar import limits, wire
 from radixkv.sidecar.endpoint import DEFAULT_TIMEOUT_S, Endpoint
@@ -16,6 +19,7 @@ from radixkv.sidecar.link import SidecarLease
 from radixkv.tiers.backend import Copy, Depths
 from radixkv.tiers.state.ledger import TIER_NAMES
 from radixkv.tiers.store import Store
+from radixkv.tiers.witness import Witness
 from radixkv.transfer.arena import Arena
 
 logger = logging.getLogger(__name__)
@@ -39,8 +43,8 @@ def connect(
 class Client:
     """See `Backend`."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
+    def __init__(self, endpoint: Endpoint, listener: Listener | None = None) -> None:
+        self._endpoint, self._listener = endpoint, listener or Unheard()
         self._keeper = Keeper(endpoint)
         # Threads take turns here, rather than be refused by the sidecar.
         self._saves = threading.Semaphore(limits.MAX_SAVES_PER_CLIENT)
@@ -83,22 +87,42 @@ class Client:
         return hashes
 
     def load(
-        self, prefix: Prefix, rank: int, copy: Copy, hurry: threading.Event | None
+        self,
+        prefix: Prefix,
+        rank: int,
+        copy: Copy,
+        hurry: threading.Event | None,
+        prompt_tokens: int,
     ) -> list[int]:
-        blocks = [0] * len(TIER_NAMES)
+        blocks, witness = [0] * len(TIER_NAMES), Witness(self._listener, prefix, rank)
         with self._loads, self._keeper.use() as link:
             if link:
-                link.move(SidecarLease(link, prefix, rank, save=False), copy, hurry, blocks)
+                lease = SidecarLease(link, prefix, rank, prompt_tokens, save=False)
+                link.move(lease, copy, hurry, blocks)
+        witness.loaded(blocks)
         return blocks
 
     def save(self, prefix: Prefix, rank: int, copy: Copy, hurry: threading.Event | None) -> int:
+        blocks, witness = [0] * len(TIER_NAMES), Witness(self._listener, prefix, rank)
+        stored = None
         with self._saves, self._keeper.use() as link:
             if link:
                 lease = SidecarLease(link, prefix, rank, save=True)
-                link.move(lease, copy, hurry, [0] * len(TIER_NAMES))
-                if lease.stored is not None:
-                    return lease.stored
-        return self.match([prefix])[0].stored
+                link.move(lease, copy, hurry, blocks)
+                stored = lease.stored
+        witness.saved(blocks)
+        return self.match([prefix])[0].stored if stored is None else stored
+
+    def report(self, request: Request) -> Miss:
+        miss = Miss({"unavailable": request.missed_tokens} if request.missed_tokens else {})
+        with self._keeper.use() as link:
+            if link:
+                if link.opened_at > request.outcome.looked_up_at:  # Its lookup met an outage.
+                    outcome = replace(request.outcome, found_tokens=request.prompt_tokens)
+                    request = replace(request, outcome=outcome)
+                miss = wire.decode_miss(link.call("Report", wire.encode_request(request)))
+        self._listener.note(Explained(request, miss))
+        return miss
 
     def prefetch(self, prefix: Prefix) -> Depths:
         reply = self._endpoint.control("Prefetch", wire.encode_prefix(prefix))

@@ -90,7 +90,14 @@ class Leases:
                 self._end(loan)
 
     def begin(
-        self, client: bytes, prefix: Prefix, rank: int, *, save: bool, mapped: bool
+        self,
+        client: bytes,
+        prefix: Prefix,
+        rank: int,
+        prompt_tokens: int,
+        *,
+        save: bool,
+        mapped: bool,
     ) -> pb.Lease:
         if len(client) != limits.ID_BYTES:
             raise ValueError(f"client must be {limits.ID_BYTES} bytes")
@@ -112,7 +119,10 @@ class Leases:
                     f"a client may hold {limits.MAX_LEASES_PER_CLIENT} leases, "
                     f"{limits.MAX_SAVES_PER_CLIENT} of them to save",
                 )
-            lease = (self._driver.begin_save if save else self._driver.begin_load)(prefix, rank)
+            if save:
+                lease = self._driver.begin_save(prefix, rank)
+            else:
+                lease = self._driver.begin_load(prefix, rank, prompt_tokens)
             loan = Loan(client, lease, save, mapped, prefix.scope.namespaces[0].slot_bytes)
             self._loans[loan.id] = loan
         return pb.Lease(client=client, id=loan.id)

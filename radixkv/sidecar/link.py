@@ -46,7 +46,8 @@ class Link:
             self._stub = SidecarStub(opened.enter_context(endpoint.open_channel()))
             hello = self.call("Hello", pb.HelloRequest())
             self.max_block_bytes: int = hello.max_block_bytes
-            self._flight_port, self._pinged_at = hello.flight_port, time.monotonic()
+            self._flight_port = hello.flight_port
+            self.opened_at = self._pinged_at = time.monotonic()
             if isinstance(address, UnixAddress):
                 self.handover = Handover(address.arena_path, endpoint.timeout_s)
                 self.client = opened.enter_context(closing(self.handover)).client
@@ -108,14 +109,20 @@ class Link:
 class SidecarLease:
     """See `Lease`."""
 
-    def __init__(self, link: Link, prefix: Prefix, rank: int, *, save: bool) -> None:
+    def __init__(
+        self, link: Link, prefix: Prefix, rank: int, prompt_tokens: int = 0, *, save: bool
+    ) -> None:
         self.done = False
         self.stored: int | None = None
         self.save, self.slot_bytes = save, prefix.scope.namespaces[0].slot_bytes
         self.name = pb.Lease(client=link.client)
         self._link = link
         self._begin = pb.BeginRequest(
-            client=link.client, prefix=wire.encode_prefix(prefix), rank=rank, save=save
+            client=link.client,
+            prefix=wire.encode_prefix(prefix),
+            rank=rank,
+            save=save,
+            prompt_tokens=prompt_tokens,
         )
 
     def advance(self, wait_s: float) -> Window | None:

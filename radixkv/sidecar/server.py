@@ -4,7 +4,6 @@ import errno
 import fcntl
 import os
 import socket
-import ssl
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,13 +13,16 @@ from typing import Self
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
+from starlette.routing import Router
 
 from radixkv.core.errors import SidecarError
+from radixkv.insight.insight import Insight
+from radixkv.insight.routes import Monitor
 from radixkv.sidecar import auth, wire
 from radixkv.sidecar.address import Address, TcpAddress, UnixAddress, grpc_target
 from radixkv.sidecar.generated import sidecar_pb2, sidecar_pb2_grpc
 from radixkv.sidecar.handover import HandoverServer
-from radixkv.sidecar.health import HealthServer
+from radixkv.sidecar.http import HttpServer
 from radixkv.sidecar.leases import Leases
 from radixkv.sidecar.limits import MAX_CALLS, MAX_WAIT_S
 from radixkv.sidecar.service import Service
@@ -33,21 +35,23 @@ _SWEEP_S = 0.25
 
 
 class Sidecar:
-    """It is serving once it is made. `addresses` and `http` have the ports that were chosen."""
+    """It is serving once it is made. `addresses` and `url` have the ports that were chosen."""
 
     def __init__(self, settings: SidecarSettings) -> None:
-        self._settings, self._tls = settings, _read_tls(settings)
+        self._settings, self._tls = settings, settings.read_tls()
         self._closing = threading.Event()
         with ExitStack() as self._opened:
             for address in settings.addresses:  # First, since opening the tiers may take a while.
                 if isinstance(address, UnixAddress):
                     with _listening(address):
                         self._claim(address)
-            self.driver = Driver(settings, shared=True)
+            insight = Insight(settings)
+            self._opened.callback(insight.close)
+            self.driver = Driver(settings, insight, shared=True)
             self._opened.callback(self.driver.close)
             self._leases = Leases(self.driver)
             self.addresses = [self._listen(address) for address in settings.addresses]
-            self.http = settings.http and self._serve_health(settings.http)
+            self.url = settings.http and self._serve_http(settings.http, insight)
             self._opened = self._opened.pop_all()
         threading.Thread(target=self._sweep, name="radixkv-sweeper", daemon=True).start()
 
@@ -131,11 +135,13 @@ class Sidecar:
         self._opened.callback(server.close)
         return int(server.port)
 
-    def _serve_health(self, address: TcpAddress) -> TcpAddress:
+    def _serve_http(self, address: TcpAddress, insight: Insight) -> str:
         with _listening(address):
-            server = HealthServer(address, self.driver)
-        self._opened.callback(server.close)
-        return address._replace(port=server.server_address[1])
+            server = HttpServer(address, self._settings, tls=not address.is_loopback)
+            self._opened.callback(server.close)
+            keys = [self._settings.token] if self._settings.token else None
+            server.start(Router(Monitor(insight, self.driver).routes(keys)))
+        return server.url
 
     def _sweep(self) -> None:
         while not self._closing.wait(_SWEEP_S):
@@ -148,15 +154,3 @@ def _listening(address: Address) -> Iterator[None]:
         yield
     except (OSError, RuntimeError) as error:
         raise SidecarError(f"cannot listen on {address}: {describe(error)}") from error
-
-
-def _read_tls(settings: SidecarSettings) -> tuple[bytes, bytes] | None:
-    if settings.tls_cert is None or settings.tls_key is None:
-        return None
-    try:
-        pair = settings.tls_cert.read_bytes(), settings.tls_key.read_bytes()
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
-    except OSError as error:
-        raise ValueError(f"tls_cert and tls_key must be a matching PEM pair: {error}") from None
-    return pair

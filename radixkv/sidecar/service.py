@@ -7,8 +7,11 @@ from typing import Any, TypeVar
 
 import grpc
 
+from radixkv.core import events
 from radixkv.core.arguments import retention_seconds
 from radixkv.core.errors import DiskError
+from radixkv.core.hit import Hit
+from radixkv.core.outcome import Miss, Outcome
 from radixkv.sidecar import wire
 from radixkv.sidecar.generated import sidecar_pb2 as pb
 from radixkv.sidecar.leases import Leases
@@ -73,8 +76,10 @@ class Service:
         prefix, mapped = wire.decode_prefix(request.prefix, request.rank), not self._flight_port
         if prefix.scope.namespaces[0].slot_bytes > self._driver.max_block_bytes:
             raise ValueError("one block is larger than the sidecar's host_size allows")
+        if length := request.prompt_tokens:
+            events.Request(prefix, length, Outcome(Hit()))  # Refuses a length that cannot be.
         lease = self._leases.begin(
-            request.client, prefix, request.rank, save=request.save, mapped=mapped
+            request.client, prefix, request.rank, length, save=request.save, mapped=mapped
         )
         with self._leases.use(lease) as loan:
             return loan.advance(request.wait_ms / 1000)
@@ -89,6 +94,10 @@ class Service:
         with self._leases.use(request) as loan:
             loan.lease.close()
         return pb.ReleaseReply()
+
+    @_method
+    def Report(self, request: pb.ReportRequest) -> pb.Miss:
+        return wire.encode_miss(self._driver.report(wire.decode_request(request)) or Miss({}))
 
     @_method
     def Stats(self, _: Any) -> pb.StatsReply:

@@ -1,5 +1,6 @@
 """Conversions to and from the protocol's messages. What comes in is checked here."""
 
+import time
 from dataclasses import asdict, fields
 from typing import Any, TypeVar
 
@@ -7,7 +8,10 @@ import grpc
 import numpy as np
 
 from radixkv.core import stats
+from radixkv.core.events import Request
+from radixkv.core.hit import Hit
 from radixkv.core.namespace import MAX_KEY_BYTES, Identity, Prefix, encode_text
+from radixkv.core.outcome import Miss, Outcome
 from radixkv.sidecar.generated import sidecar_pb2 as pb
 from radixkv.sidecar.limits import MAX_MESSAGE_BYTES
 from radixkv.tiers.state.ledger import Window
@@ -74,6 +78,40 @@ def encode_window(lease_id: bytes, window: Window) -> pb.Window:
 def decode_window(message: pb.Window) -> Window | None:
     slots = np.frombuffer(message.slots, "<i8")
     return Window(message.start, slots, message.tier) if len(slots) else None
+
+
+def encode_request(request: Request) -> pb.ReportRequest:
+    outcome = request.outcome
+    return pb.ReportRequest(
+        prefix=encode_prefix(request.prefix),
+        prompt_tokens=request.prompt_tokens,
+        hit_tokens=outcome.hit.by_tier,
+        found_tokens=min(outcome.found_tokens, request.prompt_tokens),
+        declined=bool(outcome.declined),
+        age_s=time.monotonic() - outcome.looked_up_at,
+        first_token_s=outcome.first_token_s,
+        prefill_s=outcome.prefill_s,
+    )
+
+
+def decode_request(message: pb.ReportRequest) -> Request:
+    outcome = Outcome(
+        Hit(dict(message.hit_tokens)),
+        message.found_tokens,
+        message.declined,
+        time.monotonic() - message.age_s,
+        optional(message, "first_token_s"),
+        optional(message, "prefill_s"),
+    )
+    return Request(decode_prefix(message.prefix), message.prompt_tokens, outcome)
+
+
+def encode_miss(miss: Miss) -> pb.Miss:
+    return pb.Miss(tokens=miss.by_reason, rewritten_at=miss.rewritten_at)
+
+
+def decode_miss(message: pb.Miss) -> Miss:
+    return Miss(dict(message.tokens), optional(message, "rewritten_at"))
 
 
 def encode_stats(found: stats.Stats) -> pb.StatsReply:

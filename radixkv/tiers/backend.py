@@ -4,7 +4,9 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+from radixkv.core.events import Request
 from radixkv.core.namespace import Prefix, Scope
+from radixkv.core.outcome import Miss
 from radixkv.core.slots import Bytes, Offsets
 from radixkv.core.stats import Stats
 from radixkv.transfer.arena import Arena
@@ -39,12 +41,23 @@ class Backend(Protocol):
         """Place as many leading hashes as belong on one path, which is at least one."""
 
     def load(
-        self, prefix: Prefix, rank: int, copy: Copy, hurry: threading.Event | None
+        self,
+        prefix: Prefix,
+        rank: int,
+        copy: Copy,
+        hurry: threading.Event | None,
+        prompt_tokens: int,
     ) -> list[int]:
-        """Return how many blocks were copied from each tier. With `hurry` set, never wait."""
+        """Return how many blocks were copied from each tier. With `hurry` set, never wait.
+
+        Unless `prompt_tokens` is zero, the load counts as a request of that length.
+        """
 
     def save(self, prefix: Prefix, rank: int, copy: Copy, hurry: threading.Event | None) -> int:
         """Return how many leading blocks are now stored."""
+
+    def report(self, request: Request) -> Miss | None:
+        """Return why it missed, if anyone is keeping track."""
 
     def prefetch(self, prefix: Prefix) -> Depths: ...
 

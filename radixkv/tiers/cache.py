@@ -1,16 +1,22 @@
 """One engine's pages, attached to a store."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
+from operator import itemgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from radixkv.core.arguments import Integers, index_array, whole_number
+from radixkv.core.errors import Error
 from radixkv.core.hit import Hit
 from radixkv.core.namespace import Identity, Label, Prefix
+from radixkv.core.outcome import Outcome
 from radixkv.core.slots import Bytes, Offsets
 from radixkv.tiers.backend import Backend, Copy
 from radixkv.tiers.calls import Calls, Transfer
@@ -28,6 +34,8 @@ class _Move(NamedTuple):
     prefix: Prefix
     block_ids: Offsets
     after: "Marker"
+    prompt_tokens: int = 0
+    """Unless it is zero, a load counts as a request of this length."""
 
     def through(self, page_copy: "Callable[[Offsets, Offsets, Bytes, Marker], None]") -> Copy:
         def copy(start: int, slots: Offsets, memory: Bytes) -> None:
@@ -46,10 +54,17 @@ class Cache(Index):
     """
 
     def __init__(
-        self, backend: Backend, calls: Calls, identity: Identity, pages: "Pages", rank: int
+        self,
+        backend: Backend,
+        calls: Calls,
+        identity: Identity,
+        pages: "Pages",
+        rank: int,
+        count_loads: bool,
     ) -> None:
         super().__init__(backend, calls, identity)
         self._pages, self._rank = pages, rank
+        self._counts_loads = count_loads and rank == 0
 
     def load(
         self,
@@ -123,14 +138,27 @@ class Cache(Index):
         scope = self._hash_scope(keys, salt, adapter)
         ids, after = self._block_ids(block_ids, len(keys), writes=True), self._pages.mark()
         filled: list[bool] = []
+        outcome, reused = Outcome(Hit()), Counter[str]()
         with self._calls.blocking():
-            for known, group in groupby(self._known(scope, keys)):
+            stored = self._known(scope, keys)
+            for known, group in groupby(stored):
                 stop = len(filled) + len(list(group))
                 while known and (at := len(filled)) < stop:
                     prefix = self._backend.resolve(scope, self._rank, b"".join(keys[at:stop]), b"")
-                    blocks = self._load(_Move(prefix, ids[at:], after)).tokens // self.block_tokens
+                    hit = self._load(_Move(prefix, ids[at:], after))
+                    reused.update(hit.by_tier)
+                    blocks = hit.tokens // self.block_tokens
                     filled += [i < blocks for i in range(prefix.stop - prefix.start)]
                 filled += [False] * (stop - len(filled))
+        if self._counts_loads and keys:
+            # As in a prompt: first what was reused, then what was only found, then the rest.
+            ranked = sorted(
+                zip(filled, stored, keys, strict=True), key=itemgetter(0, 1), reverse=True
+            )
+            found_tokens = sum(stored) * self.block_tokens
+            outcome = replace(outcome, hit=Hit(dict(reused)), found_tokens=found_tokens)
+            with suppress(Error):  # The store is closing, and the pages are filled all the same.
+                self.report_keys([key for *_, key in ranked], outcome, salt, adapter=adapter)
         return filled
 
     def put(
@@ -162,7 +190,8 @@ class Cache(Index):
             return self._known(scope, keys)
 
     def _load(self, move: _Move, hurry: threading.Event | None = None) -> Hit:
-        blocks = self._backend.load(move.prefix, self._rank, move.through(self._pages.write), hurry)
+        copy = move.through(self._pages.write)
+        blocks = self._backend.load(move.prefix, self._rank, copy, hurry, move.prompt_tokens)
         return Hit.of_blocks(dict(zip(TIER_NAMES, blocks, strict=True)), self.block_tokens)
 
     def _save(self, move: _Move, hurry: threading.Event | None = None) -> int:
@@ -183,7 +212,7 @@ class Cache(Index):
         if start > prefix.stop:
             raise ValueError(f"start is block {start}, but tokens has {prefix.stop} whole blocks")
         ids = self._block_ids(block_ids, prefix.stop - prefix.start, writes=writes)
-        return _Move(prefix, ids, self._pages.mark())
+        return _Move(prefix, ids, self._pages.mark(), len(tokens) if self._counts_loads else 0)
 
     def _block_ids(self, block_ids: Integers, needed: int, *, writes: bool) -> Offsets:
         ids = index_array(block_ids, "block_ids", self._pages.blocks)

@@ -29,6 +29,7 @@ class Calls:
     def __init__(self) -> None:
         self.loads = Workers(4, "load")
         self.saves = Workers(1, "save")  # One, so that the pieces of a prefix arrive in order.
+        self.reports = Workers(1, "report")
         self._changed = threading.Condition()
         self._open = 0
         self._callers: list[int] = []
@@ -68,8 +69,8 @@ class Calls:
                 return False
             self._closed = True
             self._changed.wait_for(lambda: not self._open)
-        self.loads.close()
-        self.saves.close()
+        for workers in (self.loads, self.saves, self.reports):
+            workers.close()
         return True
 
     def _enter(self) -> None:

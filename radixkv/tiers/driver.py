@@ -7,7 +7,9 @@ from copy import copy
 from functools import partial
 
 from radixkv.core.errors import DiskError
-from radixkv.core.namespace import Namespace, Prefix, Scope, model_digest, salt_digest
+from radixkv.core.events import Cleared, Damaged, Listener, Request, Unheard
+from radixkv.core.namespace import Prefix, Scope, model_digest, salt_digest
+from radixkv.core.outcome import Miss
 from radixkv.core.settings import StoreSettings
 from radixkv.core.stats import Stats
 from radixkv.tiers.backend import Copy, Depths
@@ -19,6 +21,7 @@ from radixkv.tiers.state.ledger import DISK, HOST, Ledger
 from radixkv.tiers.state.load import Load
 from radixkv.tiers.state.retention import Retention
 from radixkv.tiers.state.save import Save
+from radixkv.tiers.witness import Witness
 from radixkv.transfer.arena import Arena
 
 logger = logging.getLogger(__name__)
@@ -27,7 +30,10 @@ logger = logging.getLogger(__name__)
 class Driver:
     """See `Backend`. It lends out slots of the arena, and knows nothing of pages."""
 
-    def __init__(self, settings: StoreSettings, *, shared: bool = False) -> None:
+    def __init__(
+        self, settings: StoreSettings, listener: Listener | None = None, *, shared: bool = False
+    ) -> None:
+        self._listener = listener or Unheard()
         self.arena = Arena.allocate(settings.host_size, shared=shared)
         try:
             disk = DiskTier(settings.disk_path, settings.disk_size) if settings.disk_path else None
@@ -37,7 +43,7 @@ class Driver:
         disk_bytes = disk.size_bytes if disk else 0
         ledger = Ledger(settings.host_size, disk_bytes, settings.ttl, settings.salt_quota)
         self.max_block_bytes = ledger.allowance(HOST)
-        self._machine = Machine(ledger, self.arena, disk)
+        self._machine = Machine(ledger, self.arena, disk, self._listener)
         self._retention = Retention(ledger)
 
     def page_lock(self, lock: Callable[[Arena], None]) -> None:
@@ -63,36 +69,55 @@ class Driver:
                 scope, *hash_keys.resolve(ledger.tree, scope.namespaces[rank], keys, parent)
             )
 
-    def begin_load(self, prefix: Prefix, rank: int) -> LocalLease:
+    def begin_load(self, prefix: Prefix, rank: int, prompt_tokens: int) -> LocalLease:
+        def ended(blocks: list[int]) -> None:
+            witness.loaded(blocks)
+            if load.damaged_at is not None:
+                self._listener.note(Damaged(Prefix(scope, prefix.head(found), load.damaged_at)))
+            if prompt_tokens:
+                witness.served(blocks, prompt_tokens, found)
+
         machine, (scope, key, start) = self._machine, prefix
+        witness = Witness(self._listener, prefix, rank)
         with machine.now() as ledger:
+            found = self._stored(prefix)
             if len(scope.namespaces) > 1 and not scope.hash_bytes:
-                key = prefix.head(self._stored(prefix))
+                key = prefix.head(found)
             use_disk = not machine.reads_are_stuck()
             load = Load(ledger, scope.namespaces[rank], key, start, use_disk=use_disk)
-            return LocalLease(machine, load, partial(self._stored, prefix))
+            return LocalLease(machine, load, partial(self._stored, prefix), ended)
 
     def begin_save(self, prefix: Prefix, rank: int) -> LocalLease:
         machine, namespace = self._machine, prefix.scope.namespaces[rank]
+        witness = Witness(self._listener, prefix, rank)
         with machine.now() as ledger:
             key = _share(prefix, max(map(ledger.allowance, (HOST, DISK))))
             use_disk = machine.disk_problem() is None
             save = Save(ledger, machine.writes, namespace, key, prefix.start, use_disk=use_disk)
-            return LocalLease(machine, save, partial(self._stored, prefix))
+            return LocalLease(machine, save, partial(self._stored, prefix), witness.saved)
 
     def load(
-        self, prefix: Prefix, rank: int, copy: Copy, hurry: threading.Event | None
+        self,
+        prefix: Prefix,
+        rank: int,
+        copy: Copy,
+        hurry: threading.Event | None,
+        prompt_tokens: int,
     ) -> list[int]:
-        return copy_windows(self.begin_load(prefix, rank), self.arena.bytes, copy, hurry)
+        lease = self.begin_load(prefix, rank, prompt_tokens)
+        return copy_windows(lease, self.arena.bytes, copy, hurry)
 
     def save(self, prefix: Prefix, rank: int, copy: Copy, hurry: threading.Event | None) -> int:
         copy_windows(self.begin_save(prefix, rank), self.arena.bytes, copy, hurry)
         return self._stored(prefix)
 
+    def report(self, request: Request) -> Miss | None:
+        return self._listener.explain(request)
+
     def prefetch(self, prefix: Prefix) -> Depths:
         fitting = Prefix(prefix.scope, _share(prefix, self.max_block_bytes))
         for rank in range(len(prefix.scope.namespaces)):
-            self.load(fitting, rank, lambda *_: None, None)
+            self.load(fitting, rank, lambda *_: None, None, prompt_tokens=0)
         return self.match([prefix])[0]
 
     def retain(self, prefix: Prefix, seconds: float) -> int:
@@ -101,12 +126,11 @@ class Driver:
             return self._retention.add(prefix.scope.namespaces, key, seconds)
 
     def clear(self, model: bytes | None, salt: bytes | None) -> int:
-        def doomed(namespace: Namespace) -> bool:
-            return (model is None or namespace.model == model_digest(model)) and (
-                salt is None or namespace.salt == salt_digest(salt)
-            )
-
-        machine = self._machine
+        cleared = Cleared(
+            None if model is None else model_digest(model),
+            None if salt is None else salt_digest(salt),
+        )
+        machine, doomed = self._machine, cleared.covers
         with machine.now() as ledger:
             for lease in machine.leases:
                 if doomed(lease.namespace):
@@ -115,6 +139,7 @@ class Driver:
                 machine.writes.revoke(doomed)
             self._retention.forget(doomed)
             blocks = ledger.clear(doomed)
+            self._listener.note(cleared)
             machine.changed.notify_all()
         self.flush()
         return blocks

@@ -1,10 +1,19 @@
 """What can be asked of a store without any pages."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 
-from radixkv.core.arguments import TOKEN_DTYPE, Integers, index_array, retention_seconds
+from radixkv.core.arguments import (
+    TOKEN_DTYPE,
+    Integers,
+    index_array,
+    retention_seconds,
+    whole_number,
+)
+from radixkv.core.events import Request
 from radixkv.core.hit import Hit
 from radixkv.core.namespace import MAX_KEY_BYTES, Identity, Label, Prefix, Scope
+from radixkv.core.outcome import Miss, Outcome
 from radixkv.tiers.backend import Backend, Depths
 from radixkv.tiers.calls import Calls
 
@@ -62,6 +71,39 @@ class Index:
         with self._calls.blocking():
             return self._backend.retain(prefix, seconds) * self.block_tokens
 
+    def report(
+        self, tokens: Integers, outcome: Outcome, salt: Label = None, *, adapter: Label = None
+    ) -> Future[Miss | None]:
+        """Count a request in the metrics, in the background. The future says why it missed.
+
+        It gives None if the store keeps no metrics, as one from `radixkv.open` does not.
+        """
+        prefix = self._prefix(tokens, salt, adapter)
+        if _checked(outcome).hit.tokens < len(tokens):  # Then it had to compute the last token.
+            prefix = prefix._replace(key=prefix.head((len(tokens) - 1) // self.block_tokens))
+        return self._report(Request(prefix, len(tokens), outcome))
+
+    def report_keys(
+        self,
+        keys: Sequence[bytes],
+        outcome: Outcome,
+        salt: Label = None,
+        *,
+        adapter: Label = None,
+        prompt_tokens: int | None = None,
+    ) -> Future[Miss | None]:
+        """`report`, for a prompt known by the hashes of its whole blocks."""
+        prefix = Prefix(self._hash_scope(keys, salt, adapter), b"".join(keys))
+        if prompt_tokens is None:
+            prompt_tokens = len(keys) * self.block_tokens
+        prompt_tokens = whole_number(prompt_tokens, "prompt_tokens")
+        return self._report(Request(prefix, prompt_tokens, _checked(outcome)))
+
+    def _report(self, request: Request) -> Future[Miss | None]:
+        return self._calls.start(
+            self._calls.reports, lambda _: self._backend.report(request)
+        ).future
+
     def _hit(self, depths: Depths) -> Hit:
         blocks = {"host": depths.in_host, "disk": depths.stored - depths.in_host}
         return Hit.of_blocks(blocks, self.block_tokens)
@@ -85,3 +127,9 @@ class Index:
         if widths[0] * len(keys) > MAX_KEY_BYTES:
             raise ValueError(f"keys must come to at most {MAX_KEY_BYTES} bytes")
         return self.identity.scope(salt, adapter, widths[0])
+
+
+def _checked(outcome: object) -> Outcome:
+    if not isinstance(outcome, Outcome):
+        raise ValueError(f"outcome must be a radixkv.Outcome, not {type(outcome).__name__}")
+    return outcome

@@ -52,11 +52,19 @@ def copy_windows(
 class LocalLease:
     """A lease on the tiers in this process. One thread uses it at a time."""
 
-    def __init__(self, machine: Machine, state: Load | Save, stored: Callable[[], int]) -> None:
+    def __init__(
+        self,
+        machine: Machine,
+        state: Load | Save,
+        stored: Callable[[], int],
+        ended: Callable[[list[int]], None],
+    ) -> None:
+        """`ended` is called once, with the blocks that were lent out from each tier."""
         self.done = False
         self.stored = stored
         """Counts the blocks of the prefix that are stored now."""
         self._machine, self._state = machine, state
+        self._ended, self._blocks = ended, [0] * len(TIER_NAMES)
         self._waiting_since: float | None = None
         machine.leases.add(state)
 
@@ -81,15 +89,20 @@ class LocalLease:
             self._waiting_since = None
             if window is None:
                 self.close()
+            else:
+                self._blocks[window.tier] += len(window.slots)
             return window
 
     def close(self) -> None:
         machine, state = self._machine, self._state
         with machine.changed:
+            if self.done:
+                return
             if isinstance(state, Load):
                 machine.ledger.faults.dropped_loads += not state.done
             else:
                 machine.ledger.faults.dropped_saves += not (state.done or state.copied_all)
             self.done = True
             state.close()
+            self._ended(self._blocks)
             machine.changed.notify_all()

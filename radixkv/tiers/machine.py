@@ -9,6 +9,7 @@ from functools import partial
 from weakref import WeakSet
 
 from radixkv.core.errors import DiskError
+from radixkv.core.events import Listener, Moved
 from radixkv.tiers.disk.tier import DiskTier, describe
 from radixkv.tiers.state.ledger import HOST, Ledger, Window
 from radixkv.tiers.state.load import Load, Read
@@ -32,13 +33,15 @@ logger = logging.getLogger(__name__)
 class Machine:
     """Hold `changed` to use any of it, except `flush` and `close`."""
 
-    def __init__(self, ledger: Ledger, arena: Arena, disk: DiskTier | None) -> None:
+    def __init__(
+        self, ledger: Ledger, arena: Arena, disk: DiskTier | None, listener: Listener
+    ) -> None:
         self.changed = threading.Condition()
         self.ledger, self.arena = ledger, arena
         self.writes = WriteQueue(ledger) if disk else None
         self.leases: WeakSet[Load | Save] = WeakSet()
         """Closed ones too, for as long as a read may yet complete into them."""
-        self._disk = disk
+        self._disk, self._listener = disk, listener
         self._reads: dict[Read, float] = {}
         """When each read in flight was started."""
         self._moved_at = time.monotonic()
@@ -159,7 +162,9 @@ class Machine:
             try:
                 disk.forget(stale)
                 if isinstance(move, Write):
-                    written = disk.write(move, self.arena.bytes)
+                    began, written = time.monotonic(), disk.write(move, self.arena.bytes)
+                    moved = {"disk": len(written) * move.namespace.block_bytes}
+                    self._listener.note(Moved("write", moved, time.monotonic() - began))
                 else:
                     disk.sync()
             except Exception as error:

@@ -62,11 +62,13 @@ class Store:
         layout: str = "",
         rank: int = 0,
         ranks: int = 1,
+        count_loads: bool = True,
     ) -> Cache:
         """Return a cache over an engine's paged KV: tensors whose first dimension is the block.
 
         `model` must name the exact weights. `layout` must tell apart any two ways of arranging KV
-        in pages of the same shapes and dtypes.
+        in pages of the same shapes and dtypes. Each load counts as a request in the metrics,
+        unless `count_loads` is off because the engine calls `report` instead.
         """
         from radixkv.transfer.pages import Pages  # The first thing to need torch.
 
@@ -83,7 +85,7 @@ class Store:
         with self._calls.blocking():
             if view.stream is not None:
                 self._backend.page_lock(view.stream.page_lock)
-        return Cache(self._backend, self._calls, identity, view, rank)
+        return Cache(self._backend, self._calls, identity, view, rank, count_loads)
 
     def index(self, identity: Identity) -> Index:
         """Return a view without pages, for a scheduler. `identity` is that of a worker's cache."""

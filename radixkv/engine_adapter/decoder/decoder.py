@@ -3,6 +3,7 @@
 import atexit
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -11,6 +12,7 @@ from radixkv.core.arguments import Integers, index_array, whole_number
 from radixkv.core.errors import Error
 from radixkv.core.namespace import Identity
 from radixkv.core.sizes import Size, parse_size
+from radixkv.core.stats import TierStats
 from radixkv.engine_adapter.decoder.checkpoint import Checkpoint, load_checkpoint
 from radixkv.engine_adapter.decoder.device_tier import BlockTable
 from radixkv.engine_adapter.decoder.generation import Generation, Result
@@ -43,7 +45,8 @@ class Decoder:
         )
         self.tokenizer = checkpoint.tokenizer
         self.context_tokens: int = config.max_position_embeddings
-        self._device_tokens = runner.blocks * block_tokens
+        self.device_tokens = runner.blocks * block_tokens
+        self.device, self.dtype = runner.pool.device, runner.pool.dtype
         self._vocabulary: int = config.vocab_size
         self._eos_token_ids = checkpoint.eos_token_ids
         self.fingerprint = name = checkpoint.fingerprint
@@ -51,7 +54,9 @@ class Decoder:
         self._identity = Identity(name, runner.layout, "pool", runner.block_bytes, block_tokens)
         cache = None
         if store is not None:
-            cache = store.attach(list(runner.pool), name, block_tokens, layout=runner.layout)
+            cache = store.attach(
+                list(runner.pool), name, block_tokens, layout=runner.layout, count_loads=False
+            )
         self._loop: Loop | None = Loop(runner, cache, step_tokens)
         atexit.register(self.close)
 
@@ -85,9 +90,7 @@ class Decoder:
 
         If any prompt is bad, none is started.
         """
-        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
-            raise ValueError("prompts must be a list of prompts, even if there is only one")
-        generations = self._start({f"prompts[{i}]": p for i, p in enumerate(prompts)}, options)
+        generations = self.submit_many(prompts, **options)
         try:
             return [generation.result() for generation in generations]
         except BaseException:
@@ -97,7 +100,22 @@ class Decoder:
 
     def submit(self, prompt: "Integers | str", **options: Any) -> Generation:
         """Start one prompt and return at once, to stream its tokens or to cancel it."""
-        return self._start({"prompt": prompt}, options)[0]
+        return self._start({"prompt": prompt}, 1, options)[0]
+
+    def submit_many(
+        self, prompts: "Iterable[Integers | str]", n: int = 1, **options: Any
+    ) -> list[Generation]:
+        """`submit` all of the prompts or none, with `n` consecutive samples of each.
+
+        The samples of a prompt share its blocks, take consecutive seeds, and count as one request.
+        """
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise ValueError("prompts must be a list of prompts, even if there is only one")
+        named = {f"prompts[{i}]": prompt for i, prompt in enumerate(prompts)}
+        return self._start(named, whole_number(n, "n", minimum=1), options)
+
+    def device_stats(self) -> TierStats:
+        return self._running().device.stats()
 
     def close(self) -> None:
         """Cancel unfinished requests, wait for saves, and free the model. The store stays open."""
@@ -112,33 +130,43 @@ class Decoder:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _start(
-        self, prompts: "dict[str, Integers | str]", given: dict[str, Any]
-    ) -> list[Generation]:
-        if (loop := self._loop) is None:
+    def _running(self) -> Loop:
+        if (loop := self._loop) is None or loop.closed:
             raise Error("the decoder is closed")
-        options = Options.of(given)
+        return loop
+
+    def _start(
+        self, prompts: "dict[str, Integers | str]", samples: int, given: dict[str, Any]
+    ) -> list[Generation]:
+        loop, options = self._running(), Options.of(given)
         if options.stop_strings and self.tokenizer is None:
             raise ValueError("stop needs a tokenizer, and this model has none")
-        requests = [self._request(loop, name, prompt, options) for name, prompt in prompts.items()]
+        requests = [
+            self._request(loop, name, prompt, options, sample)
+            for name, prompt in prompts.items()
+            for sample in range(samples)
+        ]
         loop.add(requests)
         return [request.generation for request in requests]
 
     def _request(
-        self, loop: Loop, name: str, prompt: "Integers | str", options: Options
+        self, loop: Loop, name: str, prompt: "Integers | str", options: Options, sample: int
     ) -> Request:
+        if options.seed is not None:
+            options = replace(options, seed=int(options.seed) + sample)
         tokens = self._tokens(name, prompt)
         stop_ids = frozenset(
             map(int, () if options.stop_token_ids is None else options.stop_token_ids)
         )
         return Request(
-            BlockTable(self._identity.scope(options.salt).namespaces[0], tokens),
+            BlockTable(self._identity.scope(**options.labels).namespaces[0], tokens),
             options,
             self._max_tokens(name, len(tokens), options.max_tokens),
             stop_ids if options.ignore_eos else stop_ids | self._eos_token_ids,
             Sampler(options),
             None if self.tokenizer is None else TextStream(self.tokenizer, options.stop_strings),
             Generation(loop.wake),
+            unreported=sample == 0,
         )
 
     def _tokens(self, name: str, prompt: "Integers | str") -> list[int]:
@@ -158,11 +186,11 @@ class Decoder:
     def _max_tokens(self, name: str, prompt_tokens: int, asked: int | None) -> int:
         """The last token is sampled but not computed, so it needs no position and no block."""
         in_context = self.context_tokens - prompt_tokens + 1
-        on_device = self._device_tokens - prompt_tokens + 1
+        on_device = self.device_tokens - prompt_tokens + 1
         count = min(in_context, max(on_device, 1) if asked is None else asked)
         if count > on_device:
             raise ValueError(
                 f"{name} and max_tokens need room for {prompt_tokens + count - 1} tokens, "
-                f"but device_size holds only {self._device_tokens}"
+                f"but device_size holds only {self.device_tokens}"
             )
         return count

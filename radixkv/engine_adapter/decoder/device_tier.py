@@ -6,6 +6,7 @@ import numpy as np
 
 from radixkv.core.arguments import TOKEN_DTYPE
 from radixkv.core.namespace import Namespace
+from radixkv.core.stats import TierStats
 from radixkv.radix.eviction import LeastRecentlyUsed
 from radixkv.radix.node import Pin, Run
 from radixkv.radix.tree import PrefixTree, Tier
@@ -48,10 +49,18 @@ class BlockTable:
 
 
 class DeviceTier:
-    def __init__(self, blocks: int) -> None:
+    def __init__(self, blocks: int, block_bytes: int) -> None:
         self.tree = PrefixTree([Tier(np.int64, LeastRecentlyUsed())])
         self._free = list(reversed(range(blocks)))
-        self._resident = 0
+        self._blocks, self._block_bytes = blocks, block_bytes
+        self._resident = self._evicted = 0
+
+    def stats(self) -> TierStats:
+        """Any thread may ask."""
+        used, resident, size = self._blocks - len(self._free), self._resident, self._block_bytes
+        reserved = max(used - resident, 0)
+        stored = resident + self._evicted
+        return TierStats(self._blocks * size, used * size, reserved * size, stored, self._evicted)
 
     def match(self, table: BlockTable) -> int:
         return self.tree.match(table.namespace, table.key(table.reusable))[DEVICE]
@@ -75,6 +84,7 @@ class DeviceTier:
             run = self.tree.evict(DEVICE, lacking * table.namespace.slot_bytes)
             assert run is not None
             self._resident -= len(run.slots)
+            self._evicted += len(run.slots)
             self.release(run.slots.tolist())
         table.blocks += [self._free.pop() for _ in range(count)]
         return True

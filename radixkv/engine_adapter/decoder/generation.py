@@ -2,11 +2,13 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Literal
 
 from radixkv.core.errors import Error
 from radixkv.core.hit import Hit
+from radixkv.core.outcome import Miss
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -43,7 +45,10 @@ class Generation:
     def __init__(self, wake_decoder: Callable[[], None]) -> None:
         self.cancelled = False
         self.tokens: list[Token] = []
+        self.miss: Future[Miss | None] | None = None
+        """The store's answer to this request's report, which is made before its first token."""
         self._wake_decoder = wake_decoder
+        self._watchers: list[Callable[[], object]] = []
         self._changed = threading.Condition()
         self._outcome: Result | Exception | None = None
 
@@ -53,6 +58,14 @@ class Generation:
             yield token
             seen += 1
         self.result()  # Raises, if the request failed.
+
+    @property
+    def done(self) -> bool:
+        return self._outcome is not None
+
+    def watch(self, changed: Callable[[], object]) -> None:
+        """Have the decoder's thread call `changed` after each further token, and at the end."""
+        self._watchers.append(changed)
 
     def result(self, timeout_s: float | None = None) -> Result:
         with self._changed:
@@ -75,6 +88,8 @@ class Generation:
                 self.tokens.append(token)
             self._outcome = self._outcome or outcome
             self._changed.notify_all()
+        for changed in self._watchers:
+            changed()
 
     def _wait_for_token(self, index: int) -> Token | None:
         with self._changed:

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 
 from radixkv.core.errors import Error
 from radixkv.engine_adapter.decoder.device_tier import DeviceTier
@@ -21,27 +22,27 @@ class Loop:
 
     def __init__(self, runner: Runner, cache: Cache | None, step_tokens: int) -> None:
         self.runner = runner
-        self.device = DeviceTier(runner.blocks)
+        self.device = DeviceTier(runner.blocks, runner.block_bytes)
         self._woken = threading.Event()
         self.wake = self._woken.set
         self._transfers = Transfers(cache, self.device, self.wake)
         self._scheduler = Scheduler(self.device, self._transfers, step_tokens)
         self._lock = threading.Lock()
         self._arrivals: list[Request] = []
-        self._closed = False
+        self.closed = False
         self._thread = threading.Thread(target=self._run, name="radixkv-decoder", daemon=True)
         self._thread.start()
 
     def add(self, requests: list[Request]) -> None:
         with self._lock:
-            if self._closed or not self._thread.is_alive():
+            if self.closed or not self._thread.is_alive():
                 raise Error("the decoder is closed")
             self._arrivals += requests
         self.wake()
 
     def close(self) -> None:
         with self._lock:
-            self._closed = True
+            self.closed = True
         self.wake()
         self._thread.join()
 
@@ -52,7 +53,7 @@ class Loop:
         except Exception as error:
             logger.exception("the decoder has stopped")
             with self._lock:
-                self._closed = True
+                self.closed = True
             for request in (*self._unfinished(), *self._arrivals):
                 request.generation.publish(None, error)
 
@@ -61,7 +62,7 @@ class Loop:
         self._woken.clear()
         with self._lock:
             self._scheduler.waiting += self._arrivals
-            self._arrivals, closed = [], self._closed
+            self._arrivals, closed = [], self.closed
         if closed:
             for request in self._unfinished():
                 request.generation.cancelled = True
@@ -77,15 +78,18 @@ class Loop:
         tokens = [
             t for request, span in chunks for t in request.table.tokens[span.start : span.stop]
         ]
+        began = time.monotonic()
         try:
             logits = self.runner.step([chunk.span for chunk in chunks], tokens)
         except Exception as error:
             for request, _ in chunks:
                 self._fail(request, error)
             return
+        token_s = (time.monotonic() - began) / len(tokens)
         for chunk, row in zip(chunks, logits, strict=True):
             self._scheduler.computed(chunk)
-            request = chunk.request
+            request, span = chunk
+            request.prefill_s += token_s * (span.stop - span.start)
             if request.table.computed < len(request.table.tokens):
                 continue
             try:
@@ -93,6 +97,7 @@ class Loop:
             except Exception as error:
                 self._fail(request, error)
                 continue
+            self._transfers.report(request)
             if reason is None:
                 request.generation.publish(token)
             else:
@@ -101,6 +106,7 @@ class Loop:
 
     def _fail(self, request: Request, error: Exception) -> None:
         self._scheduler.remove(request)
+        self._transfers.report(request)
         request.generation.publish(None, error)
 
     def _unfinished(self) -> list[Request]:

@@ -25,6 +25,8 @@ class Options:
     logprobs: int | None = None
     """Report each token's log-probability, and those of this many of the likeliest tokens."""
     salt: Label = None
+    subsalt: Label = None
+    """Divides a salt's blocks further. Quotas and clearing still go by the salt."""
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> "Options":
@@ -47,6 +49,11 @@ class Options:
             raise ValueError(f"stop must be text or a list of texts, none empty, not {self.stop!r}")
         if self.stop_token_ids is not None:
             index_array(self.stop_token_ids, "stop_token_ids")
+
+    @property
+    def labels(self) -> dict[str, Any]:
+        """What the store is told. The decoder has no adapters, so a subsalt takes their place."""
+        return {"salt": self.salt, "adapter": self.subsalt}
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

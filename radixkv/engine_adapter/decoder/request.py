@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from radixkv.core.hit import Hit
+from radixkv.core.outcome import Outcome
 from radixkv.engine_adapter.decoder.device_tier import BlockTable
 from radixkv.engine_adapter.decoder.generation import FinishReason, Generation, Result, Token
 from radixkv.engine_adapter.decoder.options import Options
@@ -24,12 +25,28 @@ class Request:
     generation: Generation
     submitted_at: float = field(default_factory=time.monotonic)
     first_token_s: float | None = None
+    prefill_s: float = 0.0
+    looked_up_at: float = 0.0
+    found_tokens: int = 0
     reused_blocks: dict[str, int] = field(default_factory=dict)
     """By tier, at its latest admission."""
-    cached: Hit | None = None
+    outcome: Outcome | None = None
     """Fixed when it first runs, so that resuming does not count as a hit."""
+    unreported: bool = True
     may_load: bool = True
     saved_blocks: int = 0
+
+    @property
+    def prompt(self) -> list[int]:
+        return self.table.tokens[: self._prompt_tokens]
+
+    def __post_init__(self) -> None:
+        self._prompt_tokens = len(self.table.tokens)
+
+    def start_running(self) -> None:
+        if self.outcome is None:
+            hit = Hit.of_blocks(self.reused_blocks, self.table.block_tokens)
+            self.outcome = Outcome(hit, self.found_tokens, looked_up_at=self.looked_up_at)
 
     def extend(self, logits: torch.Tensor) -> tuple[Token, FinishReason | None]:
         """Choose the next token, and say whether it is the last."""
@@ -51,6 +68,5 @@ class Request:
 
     def finish(self, reason: FinishReason, last: Token | None = None) -> None:
         tokens = [*self.generation.tokens, *([last] if last else [])]
-        self.generation.publish(
-            last, Result(tokens, reason, self.cached or Hit(), self.first_token_s)
-        )
+        cached = self.outcome.hit if self.outcome else Hit()
+        self.generation.publish(last, Result(tokens, reason, cached, self.first_token_s))

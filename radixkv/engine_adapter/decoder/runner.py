@@ -52,6 +52,8 @@ class Runner:
             **{self._cache_argument: step},
         )
         logits: torch.Tensor = output.logits[0].float()
+        if logits.is_cuda:  # Sampling would wait for it anyway, and this lets a step be timed.
+            torch.cuda.current_stream(device).synchronize()
         return logits
 
 

@@ -3,7 +3,6 @@
 from collections import deque
 from typing import NamedTuple
 
-from radixkv.core.hit import Hit
 from radixkv.engine_adapter.decoder.attention import Span
 from radixkv.engine_adapter.decoder.device_tier import BlockTable, DeviceTier
 from radixkv.engine_adapter.decoder.request import Request
@@ -27,6 +26,7 @@ class Scheduler:
     def plan(self) -> list[Chunk]:
         for request in [r for r in (*self.running, *self.waiting) if r.generation.cancelled]:
             self.remove(request)
+            self._transfers.report(request)
             request.finish("cancelled")
         for request in self._transfers.poll():
             request.may_load = False
@@ -103,8 +103,7 @@ class Scheduler:
             table = request.table
             if not (count := min(len(table.tokens) - table.computed, budget)):
                 break
-            if request.cached is None:
-                request.cached = Hit.of_blocks(request.reused_blocks, table.block_tokens)
+            request.start_running()
             chunks.append(
                 Chunk(request, Span(table.computed, table.computed + count, table.blocks))
             )

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,16 +50,17 @@ class Transfers:
 
     def start_load(self, request: Request) -> None:
         """Fetch what the store has beyond the request's device hit, if anything."""
-        table, salt = request.table, request.options.salt
+        table, labels = request.table, request.options.labels
+        request.looked_up_at = time.monotonic()
         if self._cache is None or not request.may_load or table.shared == table.reusable:
             return
         tokens = np.frombuffer(table.key(table.reusable), TOKEN_DTYPE)
         try:
-            stored = self._cache.lookup(tokens, salt).tokens
+            stored = request.found_tokens = self._cache.lookup(tokens, **labels).tokens
             blocks = table.blocks[table.shared : stored // table.block_tokens]
             if not blocks:
                 return
-            transfer = self._cache.start_load(tokens[:stored], blocks, salt, start=table.shared)
+            transfer = self._cache.start_load(tokens[:stored], blocks, start=table.shared, **labels)
         except Exception as error:
             self._warn(error)
             return
@@ -76,7 +78,7 @@ class Transfers:
         request.saved_blocks = table.shared
         tokens = np.frombuffer(table.key(table.shared), TOKEN_DTYPE)
         try:
-            transfer = self._cache.start_save(tokens, table.blocks, request.options.salt)
+            transfer = self._cache.start_save(tokens, table.blocks, **request.options.labels)
         except Exception as error:
             self._warn(error)
             return
@@ -84,6 +86,21 @@ class Transfers:
         hurry_at = time.monotonic() + SAVE_GRACE_S
         self._holds.append(_Hold(transfer, hurry_at, lambda: self._device.tree.unpin(pin)))
         transfer.future.add_done_callback(lambda _: self._wake())
+
+    def report(self, request: Request) -> None:
+        """Tell the store how a request fared, once, and only if it has run."""
+        if self._cache is None or request.outcome is None or not request.unreported:
+            return
+        request.unreported = False
+        outcome, seconds = request.outcome, request.first_token_s
+        if seconds is not None:
+            outcome = replace(outcome, first_token_s=seconds, prefill_s=request.prefill_s)
+        try:
+            request.generation.miss = self._cache.report(
+                request.prompt, outcome, **request.options.labels
+            )
+        except Exception as error:
+            self._warn(error)
 
     def poll(self) -> list[Request]:
         """Take in the transfers that have ended, and return the requests whose loads are late."""

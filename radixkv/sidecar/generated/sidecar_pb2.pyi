@@ -103,18 +103,20 @@ class ResolveReply(_message.Message):
     def __init__(self, key: _Optional[bytes] = ..., start: _Optional[int] = ...) -> None: ...
 
 class BeginRequest(_message.Message):
-    __slots__ = ("client", "prefix", "rank", "save", "wait_ms")
+    __slots__ = ("client", "prefix", "rank", "save", "wait_ms", "prompt_tokens")
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     PREFIX_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     SAVE_FIELD_NUMBER: _ClassVar[int]
     WAIT_MS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     client: bytes
     prefix: Prefix
     rank: int
     save: bool
     wait_ms: int
-    def __init__(self, client: _Optional[bytes] = ..., prefix: _Optional[_Union[Prefix, _Mapping]] = ..., rank: _Optional[int] = ..., save: bool = ..., wait_ms: _Optional[int] = ...) -> None: ...
+    prompt_tokens: int
+    def __init__(self, client: _Optional[bytes] = ..., prefix: _Optional[_Union[Prefix, _Mapping]] = ..., rank: _Optional[int] = ..., save: bool = ..., wait_ms: _Optional[int] = ..., prompt_tokens: _Optional[int] = ...) -> None: ...
 
 class Lease(_message.Message):
     __slots__ = ("client", "id")
@@ -151,6 +153,48 @@ class Window(_message.Message):
 class ReleaseReply(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class ReportRequest(_message.Message):
+    __slots__ = ("prefix", "prompt_tokens", "hit_tokens", "found_tokens", "declined", "age_s", "first_token_s", "prefill_s")
+    class HitTokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    PREFIX_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    HIT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FOUND_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DECLINED_FIELD_NUMBER: _ClassVar[int]
+    AGE_S_FIELD_NUMBER: _ClassVar[int]
+    FIRST_TOKEN_S_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_S_FIELD_NUMBER: _ClassVar[int]
+    prefix: Prefix
+    prompt_tokens: int
+    hit_tokens: _containers.ScalarMap[str, int]
+    found_tokens: int
+    declined: bool
+    age_s: float
+    first_token_s: float
+    prefill_s: float
+    def __init__(self, prefix: _Optional[_Union[Prefix, _Mapping]] = ..., prompt_tokens: _Optional[int] = ..., hit_tokens: _Optional[_Mapping[str, int]] = ..., found_tokens: _Optional[int] = ..., declined: bool = ..., age_s: _Optional[float] = ..., first_token_s: _Optional[float] = ..., prefill_s: _Optional[float] = ...) -> None: ...
+
+class Miss(_message.Message):
+    __slots__ = ("tokens", "rewritten_at")
+    class TokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    REWRITTEN_AT_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.ScalarMap[str, int]
+    rewritten_at: int
+    def __init__(self, tokens: _Optional[_Mapping[str, int]] = ..., rewritten_at: _Optional[int] = ...) -> None: ...
 
 class StatsRequest(_message.Message):
     __slots__ = ()

@@ -69,6 +69,11 @@ class SidecarStub(object):
                 request_serializer=radixkv_dot_sidecar_dot_generated_dot_sidecar__pb2.Lease.SerializeToString,
                 response_deserializer=radixkv_dot_sidecar_dot_generated_dot_sidecar__pb2.ReleaseReply.FromString,
                 _registered_method=True)
+        self.Report = channel.unary_unary(
+                '/radixkv.v1.Sidecar/Report',
+                request_serializer=radixkv_dot_sidecar_dot_generated_dot_sidecar__pb2.ReportRequest.SerializeToString,
+                response_deserializer=radixkv_dot_sidecar_dot_generated_dot_sidecar__pb2.Miss.FromString,
+                _registered_method=True)
         self.Stats = channel.unary_unary(
                 '/radixkv.v1.Sidecar/Stats',
                 request_serializer=radixkv_dot_sidecar_dot_generated_dot_sidecar__pb2.StatsRequest.SerializeToString,
@@ -147,6 +152,13 @@ class SidecarServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Report(self, request, context):
+        """Counts a request in the metrics, and says why it missed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Stats(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -218,6 +230,11 @@ def add_SidecarServicer_to_server(servicer, server):
                     servicer.Release,
                     request_deserializer=radixkv_dot_sidecar_dot_generated_dot_sidecar__pb2.Lease.FromString,
                     response_serializer=radixkv_dot_sidecar_dot_generated_dot_sidecar__pb2.ReleaseReply.SerializeToString,
+            ),
+            'Report': grpc.unary_unary_rpc_method_handler(
+                    servicer.Report,
+                    request_deserializer=radixkv_dot_sidecar_dot_generated_dot_sidecar__pb2.ReportRequest.FromString,
+                    response_serializer=radixkv_dot_sidecar_dot_generated_dot_sidecar__pb2.Miss.SerializeToString,
             ),
             'Stats': grpc.unary_unary_rpc_method_handler(
                     servicer.Stats,
@@ -434,6 +451,33 @@ class Sidecar(object):
             '/radixkv.v1.Sidecar/Release',
             radixkv_dot_sidecar_dot_generated_dot_sidecar__pb2.Lease.SerializeToString,
             radixkv_dot_sidecar_dot_generated_dot_sidecar__pb2.ReleaseReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Report(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/radixkv.v1.Sidecar/Report',
+            radixkv_dot_sidecar_dot_generated_dot_sidecar__pb2.ReportRequest.SerializeToString,
+            radixkv_dot_sidecar_dot_generated_dot_sidecar__pb2.Miss.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,6 +41,8 @@ class Load:
         self.done = self._closed = self._revoked = False
         self.new_reads: list[Read] = []
         """For the driver to take and start. It reports each one's end to `complete`."""
+        self.damaged_at: int | None = None
+        """The depth of the block that ended the hit by failing its check."""
         self._ledger, self.namespace, self._key = ledger, namespace, key
         self._use_disk = use_disk and ledger.fits(HOST, namespace, 1)
         self._position = start
@@ -136,7 +138,7 @@ class Load:
             parts.append(read.targets[:good])
             room -= good
             if good < len(read.targets):
-                self.done = True
+                self.done, self.damaged_at = True, read.blocks.start + good
                 break
         return Window(self._position, np.concatenate(parts), DISK) if any(map(len, parts)) else None
 

@@ -1,0 +1,42 @@
+"""Serve a model over an OpenAI-compatible API, with a dashboard of its cache."""
+
+import argparse
+import gc
+import logging
+import os
+
+from radixkv.cli.logs import start_logging
+from radixkv.cli.options import add_settings, read_settings
+from radixkv.cli.signals import catch_stop_signals
+from radixkv.serving.settings import ServeSettings
+
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a Hugging Face name, or a folder")
+    add_settings(parser, ServeSettings)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = read_settings(arguments, ServeSettings)
+    start_logging(settings.log_format)
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its lines would not be in our format.
+    logger.info("loading %s", arguments.model)
+    import transformers
+
+    from radixkv.serving.server import Server
+
+    transformers.logging.disable_default_handler()
+    transformers.logging.enable_propagation()
+    if settings.log_format == "json":
+        transformers.logging.disable_progress_bar()
+    with Server(arguments.model, settings) as server:
+        wait_for_stop = catch_stop_signals()
+        gc.freeze()  # Keeps all that start-up built out of the collector's pauses.
+        for line in server.describe():
+            logger.info("%s", line)
+        logger.info("ready on %s/v1, with the dashboard at %s/", server.url, server.url)
+        wait_for_stop()
+        logger.info("flushing and stopping")
+    return 0

@@ -1,0 +1,90 @@
+"""What a store tells whoever listens. Times are those of `time.monotonic`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+from radixkv.core.namespace import MAX_KEY_BYTES, Namespace, Prefix
+from radixkv.core.outcome import Miss, Outcome
+
+Direction = Literal["load", "save", "write"]
+
+
+@dataclass(frozen=True)
+class Request:
+    """A prompt that an engine has served. It is told once, however often it was retried."""
+
+    prefix: Prefix
+    """The blocks that a hit could have covered."""
+    prompt_tokens: int
+    outcome: Outcome
+
+    def __post_init__(self) -> None:
+        keyed = self.prefix.stop * self.prefix.scope.identity.block_tokens
+        least = max(self.outcome.hit.tokens, keyed)
+        if not least <= self.prompt_tokens <= keyed + MAX_KEY_BYTES:
+            raise ValueError(
+                f"a prompt of {self.prompt_tokens} tokens cannot have a hit of "
+                f"{self.outcome.hit.tokens} and blocks for {keyed}"
+            )
+
+    @property
+    def missed_tokens(self) -> int:
+        return self.prompt_tokens - self.outcome.hit.tokens
+
+
+class Explained(NamedTuple):
+    """A request whose miss is accounted for already, by a sidecar or by its absence."""
+
+    request: Request
+    miss: Miss
+
+
+class Saved(NamedTuple):
+    """An engine has offered a prefix, whether or not all of it fitted."""
+
+    prefix: Prefix
+    at: float
+
+
+class Damaged(NamedTuple):
+    """The block at the prefix's start failed its check, and the rest went with it."""
+
+    prefix: Prefix
+
+
+class Cleared(NamedTuple):
+    """The digests that were matched. None matches all."""
+
+    model: bytes | None
+    salt: bytes | None
+
+    def covers(self, namespace: Namespace) -> bool:
+        return self.model in (None, namespace.model) and self.salt in (None, namespace.salt)
+
+
+class Moved(NamedTuple):
+    direction: Direction
+    bytes_by_tier: Mapping[str, int]
+    seconds: float
+
+
+Event = Request | Explained | Saved | Damaged | Cleared | Moved
+
+
+class Listener(Protocol):
+    def note(self, event: Event) -> None:
+        """Called under the store's lock, so it must not wait."""
+
+    def explain(self, request: Request) -> Miss | None:
+        """Note a request, and say why it missed."""
+
+
+class Unheard:
+    """The listener of a store that nobody watches."""
+
+    def note(self, event: Event) -> None:
+        pass
+
+    def explain(self, request: Request) -> None:
+        pass

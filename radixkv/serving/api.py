@@ -1,0 +1,89 @@
+"""The routes under `/v1`."""
+
+import time
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from starlette.concurrency import run_in_threadpool
+
+from radixkv.engine_adapter.decoder.decoder import Decoder
+from radixkv.serving.errors import ApiError
+from radixkv.serving.gate import Visit
+from radixkv.serving.job import Job
+from radixkv.serving.replies import ChatReply, CompletionReply
+from radixkv.serving.schema import ChatRequest, CompletionRequest, Sampling
+from radixkv.serving.vocabulary import Vocabulary
+
+
+class Api:
+    def __init__(self, decoder: Decoder, name: str) -> None:
+        self._decoder, self._name = decoder, name
+        self._vocabulary = Vocabulary(decoder.tokenizer, decoder.context_tokens)
+        self._created = int(time.time())
+        self.router = APIRouter(prefix="/v1")
+        self.router.post("/chat/completions")(self.chat)
+        self.router.post("/completions")(self.complete)
+        self.router.get("/models")(self.models)
+        self.router.get("/models/{name:path}")(self.model)
+
+    async def models(self) -> dict[str, Any]:
+        return {"object": "list", "data": [await self.model(self._name)]}
+
+    async def model(self, name: str) -> dict[str, Any]:
+        self._check_model(name)
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "radixkv",
+            "max_model_len": self._decoder.context_tokens,
+        }
+
+    async def chat(self, body: ChatRequest, request: Request) -> Response:
+        self._check_model(body.model)
+        if body.top_logprobs and not body.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
+        request.state.visit.occupy(body.n)
+        prompt = await run_in_threadpool(self._vocabulary.chat_prompt, body.messages)
+        logprobs = body.top_logprobs if body.logprobs else None
+        job = self._start(request.state.visit, body, [prompt], logprobs)
+        return await ChatReply(body, self._name, self._vocabulary).of(job)
+
+    async def complete(self, body: CompletionRequest, request: Request) -> Response:
+        self._check_model(body.model)
+        request.state.visit.occupy(body.n * len(body.prompt))
+        prompts = [await run_in_threadpool(self._vocabulary.prompt, each) for each in body.prompt]
+        job = self._start(request.state.visit, body, prompts, body.logprobs)
+        return await CompletionReply(body, self._name, self._vocabulary).of(job)
+
+    def _check_model(self, name: str | None) -> None:
+        if name not in (None, self._name):
+            message = f"this server has {self._name!r}, not {name!r}"
+            raise ApiError(404, message, param="model", code="model_not_found")
+
+    def _start(
+        self, visit: Visit, body: Sampling, prompts: list[list[int]], logprobs: int | None
+    ) -> Job:
+        # A tenant may divide its own part of the cache, and cannot leave it.
+        salt, subsalt = (visit.tenant, body.cache_salt) if visit.tenant else (body.cache_salt, None)
+        try:
+            generations = self._decoder.submit_many(
+                prompts,
+                body.n,
+                max_tokens=body.max_completion_tokens or body.max_tokens,
+                temperature=body.temperature if body.top_p else 0,
+                top_p=body.top_p or 1,
+                top_k=body.top_k if body.top_k > 0 else None,
+                seed=body.seed,
+                stop=body.stop,
+                stop_token_ids=body.stop_token_ids,
+                ignore_eos=body.ignore_eos,
+                logprobs=logprobs,
+                salt=salt,
+                subsalt=subsalt,
+            )
+        except ValueError as error:
+            raise ApiError(400, str(error)) from None
+        job = Job(prompts, generations)
+        visit.callback(job.cancel)
+        return job

@@ -1,0 +1,114 @@
+"""Stands before the API: keys, the bounded queue, limits on bodies, and disconnects."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import numpy as np
+from starlette.datastructures import MutableHeaders
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from radixkv.insight.routes import is_key, offered_key
+from radixkv.serving.errors import ApiError
+from radixkv.serving.settings import ApiKey
+
+MAX_BODY_BYTES = 8 << 20
+MAX_NESTING = 32
+BODY_DEADLINE_S = 30
+RETRY_AFTER_S = 1
+
+
+class Visit(ExitStack):
+    """One request, which handlers find in `request.state.visit`. It closes however that ends."""
+
+    def __init__(self, gate: "Gate", tenant: str | None) -> None:
+        super().__init__()
+        self.tenant = tenant
+        self._gate, self._places = gate, 0
+        self.callback(self.occupy, 0)
+
+    def occupy(self, places: int) -> None:
+        """Have this many places in the queue: one for each choice."""
+        gate = self._gate
+        if places > gate.places:
+            raise ApiError(400, f"{places} choices are past the limit of {gate.places}", param="n")
+        if gate.taken + places - self._places > gate.places:
+            retry = {"Retry-After": str(RETRY_AFTER_S)}
+            raise ApiError(429, "the queue is full", code="queue_full", headers=retry)
+        gate.taken += places - self._places
+        self._places = places
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, keys: Sequence[ApiKey], places: int) -> None:
+        self.places, self.taken = places, 0
+        self._app, self._keys = app, keys
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not scope["path"].startswith("/v1/"):
+            await self._app(scope, receive, send)
+            return
+        request = Request(scope, receive)
+        try:
+            with Visit(self, self._tenant(request)) as request.state.visit:
+                request.state.visit.occupy(int(request.method == "POST"))
+                body = await _read_body(request)
+                # `curl -d` calls it a form.
+                MutableHeaders(scope=scope)["Content-Type"] = "application/json"
+                await self._run_until_disconnect(scope, body, receive, send)
+        except ApiError as error:
+            await error.response()(scope, receive, send)
+        except ClientDisconnect:
+            pass
+
+    def _tenant(self, request: Request) -> str | None:
+        offered = offered_key(request)
+        tenants = [tenant for tenant, key in self._keys if is_key(offered, key)]
+        if self._keys and not tenants:
+            challenge = {"WWW-Authenticate": "Bearer"}
+            message = "the API key is missing or wrong"
+            raise ApiError(401, message, code="invalid_api_key", headers=challenge)
+        return tenants[0] if tenants else None
+
+    async def _run_until_disconnect(
+        self, scope: Scope, body: bytes, receive: Receive, send: Send
+    ) -> None:
+        replay: asyncio.Queue[Message] = asyncio.Queue()
+        replay.put_nowait({"type": "http.request", "body": body})
+        answering = asyncio.ensure_future(self._app(scope, replay.get, send))
+        disconnect = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait((answering, disconnect), return_when=asyncio.FIRST_COMPLETED)
+            if answering.done():
+                answering.result()
+        finally:
+            answering.cancel()
+            disconnect.cancel()
+
+
+async def _read_body(request: Request) -> bytes:
+    too_large = ApiError(413, f"the body is past the limit of {MAX_BODY_BYTES >> 20} MiB")
+    if int(request.headers.get("Content-Length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_DEADLINE_S):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise ApiError(408, f"the body did not arrive in {BODY_DEADLINE_S} s") from None
+    if _nesting(body) > MAX_NESTING:
+        raise ApiError(400, f"the body is nested past the limit of {MAX_NESTING} levels")
+    return bytes(body)
+
+
+def _nesting(body: bytearray) -> int:
+    """The depth of JSON, found without parsing it."""
+    text = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    outside_strings = text[~np.logical_xor.accumulate(text == ord('"'))]
+    steps = np.zeros(256, np.int8)
+    steps[list(b"[{")], steps[list(b"]}")] = 1, -1
+    return int(steps[outside_strings].cumsum(dtype=np.int32).max(initial=0))

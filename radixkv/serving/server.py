@@ -1,0 +1,94 @@
+"""Starts a store, a decoder and the HTTP API, and stops them in the right order."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from importlib.metadata import version
+from typing import Self
+
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from radixkv.core.errors import Error
+from radixkv.core.sizes import format_size
+from radixkv.engine_adapter.decoder.decoder import Decoder
+from radixkv.insight.insight import Insight
+from radixkv.insight.routes import Monitor
+from radixkv.serving import errors
+from radixkv.serving.api import Api
+from radixkv.serving.gate import Gate
+from radixkv.serving.settings import ServeSettings
+from radixkv.sidecar.client import Client
+from radixkv.sidecar.endpoint import Endpoint
+from radixkv.sidecar.http import HttpServer
+from radixkv.tiers.backend import Backend
+from radixkv.tiers.disk.tier import describe
+from radixkv.tiers.driver import Driver
+from radixkv.tiers.store import Store
+
+
+class Server:
+    """It is serving once it is made."""
+
+    def __init__(self, model: str, settings: ServeSettings) -> None:
+        self._settings = settings
+        settings.read_tls()
+        with ExitStack() as opened:
+            try:  # First, since loading the model may take a while.
+                http = HttpServer(settings.address, settings, tls=True)
+            except OSError as error:
+                raise Error(f"cannot listen on {settings.address}: {describe(error)}") from None
+            opened.callback(http.close)
+            insight = opened.enter_context(closing(Insight(settings)))
+            self._backend: Backend = (
+                Client(Endpoint.parse(settings.store), insight)
+                if settings.store
+                else Driver(settings, insight)
+            )
+            self.store = opened.enter_context(Store(self._backend))
+            self.decoder = opened.enter_context(
+                Decoder.from_pretrained(
+                    model, self.store, settings.device_size, settings.dtype, device=settings.device
+                )
+            )
+            app = application(self.decoder, settings.model_name or model, settings)
+            monitor = Monitor(insight, self._backend, self.decoder.device_stats)
+            app.router.routes += monitor.routes(settings.operator_keys)
+            http.start(app)
+            opened.callback(http.close)  # Again, so that requests end before the decoder does.
+            self.url, self.close = http.url, opened.pop_all().close
+
+    def describe(self) -> Iterator[str]:
+        """The sizes and paths in use."""
+        settings, decoder = self._settings, self.decoder
+        yield f"model: {decoder.dtype} on {decoder.device}, named {decoder.fingerprint} in the store"
+        size = format_size(decoder.device_stats().capacity_bytes)
+        yield f"device tier: {size}, which holds {decoder.device_tokens:,} tokens"
+        if settings.store:
+            yield f"host and disk tiers: the sidecar's, at {settings.store}"
+        else:
+            yield f"host tier: {format_size(settings.host_size)}"
+            disk = self.store.stats().disk
+            size, used = map(format_size, (disk.capacity_bytes, disk.used_bytes))
+            where = f"{size} in {settings.disk_path}, {used} of it used"
+            yield f"disk tier: {where if settings.disk_path else 'none; --disk-path adds one'}"
+        if settings.request_log:
+            yield f"request log: {format_size(settings.request_log_size)} in {settings.request_log}"
+        if settings.operator_keys == []:
+            yield "the dashboard and /metrics are closed, since there is no --operator-key"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def application(decoder: Decoder, name: str, settings: ServeSettings) -> FastAPI:
+    # FastAPI's documentation pages would load their scripts from a CDN.
+    app = FastAPI(title="radixkv", version=version("radixkv"), docs_url=None, redoc_url=None)
+    app.include_router(Api(decoder, name).router)
+    app.add_middleware(Gate, keys=settings.api_key, places=settings.max_requests)
+    for kind in (errors.ApiError, RequestValidationError, HTTPException, Error, Exception):
+        app.add_exception_handler(kind, errors.handle)
+    return app

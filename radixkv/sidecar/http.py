@@ -1,0 +1,63 @@
+"""Runs an ASGI application on a thread of its own."""
+
+import logging
+import socket
+import threading
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from radixkv.core.settings import ServerSettings
+from radixkv.sidecar.address import TcpAddress
+
+MAX_CONNECTIONS = 4096
+DRAIN_S = 10
+"""How long requests in progress may go on after `close`."""
+
+
+class HttpServer:
+    """It takes its port when it is made, and refuses connections until `start`."""
+
+    def __init__(self, address: TcpAddress, settings: ServerSettings, *, tls: bool) -> None:
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        # asyncio turns Nagle's algorithm off only for sockets that name their protocol.
+        self._socket = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+        try:
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            self._socket.bind((address.host.strip("[]"), address.port))
+        except OSError:
+            self._socket.close()
+            raise
+        self._tls = (settings.tls_cert, settings.tls_key) if tls else (None, None)
+        self.address = address._replace(port=self._socket.getsockname()[1])
+        self.url = f"{'https' if self._tls[0] else 'http'}://{self.address}"
+        self._running: tuple[uvicorn.Server, threading.Thread] | None = None
+
+    def start(self, app: ASGIApp) -> None:
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level=logging.WARNING,
+            access_log=False,
+            limit_concurrency=MAX_CONNECTIONS,
+            timeout_graceful_shutdown=DRAIN_S,
+            ssl_certfile=self._tls[0],
+            ssl_keyfile=self._tls[1],
+        )
+        config.load()
+        self._socket.listen(config.backlog)
+        server = uvicorn.Server(config)
+        thread = threading.Thread(
+            target=server.run, args=([self._socket],), name="radixkv-http", daemon=True
+        )
+        thread.start()
+        self._running = server, thread
+
+    def close(self) -> None:
+        if self._running is not None:
+            server, thread = self._running
+            server.should_exit = True
+            thread.join()
+        self._socket.close()

@@ -1,8 +1,8 @@
 """Stands before the API: keys, the bounded queue, limits on bodies, and disconnects."""
 
 import asyncio
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack, suppress
 
 import numpy as np
 from starlette.datastructures import MutableHeaders
@@ -16,6 +16,7 @@ from radixkv.serving.settings import ApiKey
 MAX_BODY_BYTES = 8 << 20
 MAX_NESTING = 32
 BODY_DEADLINE_S = 30
+DISCARD_S = 1
 RETRY_AFTER_S = 1
 
 
@@ -50,14 +51,16 @@ class Gate:
             await self._app(scope, receive, send)
             return
         request = Request(scope, receive)
+        chunks = request.stream()
         try:
             with Visit(self, self._tenant(request)) as request.state.visit:
                 request.state.visit.occupy(int(request.method == "POST"))
-                body = await _read_body(request)
+                body = await _read_body(chunks)
                 # `curl -d` calls it a form.
                 MutableHeaders(scope=scope)["Content-Type"] = "application/json"
                 await self._run_until_disconnect(scope, body, receive, send)
         except ApiError as error:
+            await _discard(chunks)
             await error.response()(scope, receive, send)
         except ClientDisconnect:
             pass
@@ -87,17 +90,22 @@ class Gate:
             disconnect.cancel()
 
 
-async def _read_body(request: Request) -> bytes:
-    too_large = ApiError(413, f"the body is past the limit of {MAX_BODY_BYTES >> 20} MiB")
-    if int(request.headers.get("Content-Length", 0)) > MAX_BODY_BYTES:
-        raise too_large
+async def _discard(chunks: AsyncIterator[bytes]) -> None:
+    """A client that is still sending would see a reset, rather than why it was refused."""
+    with suppress(TimeoutError, ClientDisconnect):
+        async with asyncio.timeout(DISCARD_S):
+            async for _ in chunks:
+                pass
+
+
+async def _read_body(chunks: AsyncIterator[bytes]) -> bytes:
     body = bytearray()
     try:
         async with asyncio.timeout(BODY_DEADLINE_S):
-            async for chunk in request.stream():
+            async for chunk in chunks:
                 body += chunk
                 if len(body) > MAX_BODY_BYTES:
-                    raise too_large
+                    raise ApiError(413, f"the body is past the limit of {MAX_BODY_BYTES >> 20} MiB")
     except TimeoutError:
         raise ApiError(408, f"the body did not arrive in {BODY_DEADLINE_S} s") from None
     if _nesting(body) > MAX_NESTING:

@@ -1,0 +1,134 @@
+"""Concurrent chats over HTTP, with and without the cache, and what insight costs them."""
+
+import multiprocessing
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from itertools import pairwise
+from multiprocessing.connection import Connection
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+import openai
+import transformers
+
+import radixkv
+from bench.first_token import MODEL
+from bench.measure import heading, report
+from radixkv.serving.server import Server, application
+from radixkv.serving.settings import ServeSettings
+from radixkv.sidecar.http import HttpServer
+
+CHATS, TURNS, DOCUMENT_TOKENS, ANSWER_TOKENS = 16, 5, 1000, 32
+DEVICE_SIZE = "512MiB"
+"""About 11,600 tokens, where the chats come to 20,000."""
+QUESTIONS = ("Summarise it.", "Which word comes first?", "Why?", "Give it a title.", "Go on.")
+
+
+class Turn(NamedTuple):
+    first_token_s: float
+    cached_tokens: int
+    total_tokens: int
+
+
+def insight_cpu_s() -> float:
+    """Reports are made and explained on one thread, and other events taken in on another."""
+    threads = [t for t in threading.enumerate() if t.name in ("radixkv-insight", "radixkv-report")]
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(t.ident)) for t in threads)
+
+
+def run_server(pipe: Connection, caching: bool) -> None:
+    transformers.logging.disable_progress_bar()
+    settings = ServeSettings.parse(port=0, host_size="2GiB", device="cpu", device_size=DEVICE_SIZE)
+    with ExitStack() as stack:
+        if caching:
+            pipe.send(stack.enter_context(Server(MODEL, settings)).url)
+        else:
+            decoder = radixkv.Decoder.from_pretrained(MODEL, None, DEVICE_SIZE, device="cpu")
+            http = stack.enter_context(closing(HttpServer(settings.address, settings, tls=False)))
+            http.start(application(decoder, MODEL, settings))
+            pipe.send(http.url)
+        pipe.recv()
+        pipe.send(insight_cpu_s())
+
+
+@contextmanager
+def server(*, caching: bool) -> Iterator[Connection]:
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("spawn").Process(
+        target=run_server, args=(theirs, caching)
+    )
+    process.start()
+    theirs.close()
+    try:
+        yield ours
+    finally:
+        process.kill()
+
+
+def documents() -> list[str]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    words = sorted(n for t, n in tokenizer.get_vocab().items() if t[0] == "Ġ" and t[1:].isalpha())
+    return tokenizer.batch_decode(np.random.default_rng(0).choice(words, (CHATS, DOCUMENT_TOKENS)))
+
+
+def chat(client: openai.OpenAI, document: str, caching: bool) -> list[Turn]:
+    messages, turns = [{"role": "system", "content": document}], []
+    for question in QUESTIONS[:TURNS]:
+        messages.append({"role": "user", "content": question})
+        # Without a store, a salt of its own leaves a request nothing to reuse on the device either.
+        extra = {"ignore_eos": True, "cache_salt": None if caching else str(time.time_ns())}
+        began, arrivals, answer = time.perf_counter(), [], ""
+        for chunk in client.chat.completions.create(
+            model=MODEL,
+            messages=messages,
+            max_tokens=ANSWER_TOKENS,
+            temperature=0,
+            stream=True,
+            stream_options={"include_usage": True},
+            extra_body=extra,
+        ):
+            arrivals.append(time.perf_counter() - began)
+            answer += "".join(choice.delta.content for choice in chunk.choices)
+        usage = chunk.usage
+        turns.append(
+            Turn(arrivals[0], usage.prompt_tokens_details.cached_tokens, usage.total_tokens)
+        )
+        messages.append({"role": "assistant", "content": answer})
+    return turns
+
+
+def run_chats(*, caching: bool) -> tuple[list[list[Turn]], float, float]:
+    """Return each chat's turns, the seconds that all took, and insight's CPU seconds."""
+    texts = documents()
+    with server(caching=caching) as pipe, ThreadPoolExecutor(CHATS) as threads:
+        client = openai.OpenAI(base_url=f"{pipe.recv()}/v1", api_key="none", timeout=3600)
+        began = time.perf_counter()
+        chats = list(threads.map(lambda text: chat(client, text, caching), texts))
+        elapsed = time.perf_counter() - began
+        pipe.send(None)
+        return chats, elapsed, pipe.recv()
+
+
+def later_first_token_s(chats: list[list[Turn]]) -> float:
+    return median(turn.first_token_s for turns in chats for turn in turns[1:])
+
+
+if __name__ == "__main__":
+    heading(f"{CHATS} chats of {TURNS} turns over HTTP, {MODEL}")
+    cached, elapsed, insight_s = run_chats(caching=True)
+    reuse = [
+        (turn.cached_tokens, previous.total_tokens)
+        for turns in cached
+        for previous, turn in pairwise(turns)
+    ]
+    reused, previous = min(reuse, key=lambda pair: pair[0] / pair[1])
+    report(
+        "reused, in the worst turn", reused, "tok", ("the previous turn", previous), at_least=0.95
+    )
+    report("insight's CPU time", insight_s, "s", ("the run", elapsed), at_most=0.02)
+    off, on = map(later_first_token_s, (run_chats(caching=False)[0], cached))
+    report("first token, caching off", off, "s", ("caching on", on), at_least=8)

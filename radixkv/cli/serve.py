@@ -4,6 +4,7 @@ import argparse
 import gc
 import logging
 import os
+import sys
 
 from radixkv.cli.logs import start_logging
 from radixkv.cli.options import add_settings, read_settings
@@ -29,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     transformers.logging.disable_default_handler()
     transformers.logging.enable_propagation()
-    if settings.log_format == "json":
+    if settings.log_format == "json" or not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     with Server(arguments.model, settings) as server:
         wait_for_stop = catch_stop_signals()

@@ -3,7 +3,7 @@
 import base64
 import hmac
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -38,8 +38,14 @@ class Monitor:
     """Puts what the listener has heard beside what the tiers hold now."""
 
     def __init__(
-        self, insight: Insight, backend: Backend, device: Callable[[], TierStats] | None = None
+        self,
+        insight: Insight,
+        backend: Backend,
+        device: Callable[[], TierStats] | None = None,
+        model_names: Mapping[str, str] | None = None,
     ) -> None:
+        """`model_names` gives the names to show for fingerprints."""
+        self._model_names = model_names or {}
         self._insight, self._backend, self._device = insight, backend, device
 
     def routes(self, operator_keys: Collection[str] | None) -> list[Route]:
@@ -65,11 +71,16 @@ class Monitor:
     def _dashboard(self) -> dict[str, Any]:
         tiers, stats, health = self._look()
         traffic, prompts = self._insight.snapshot()
+        traffic["prefixes"] = hot_prefixes(prompts, self._backend.match)
+        for table in ("prefixes", "rewrites", "recent"):
+            traffic[table] = [
+                row | {"model": self._model_names.get(row["model"], row["model"])}
+                for row in traffic[table]
+            ]
         return traffic | {
             "health": health,
             "tiers": {name: asdict(tier) for name, tier in tiers.items()},
             "faults": asdict(stats.faults) if stats else {},
-            "prefixes": hot_prefixes(prompts, self._backend.match),
         }
 
     def _look(self) -> tuple[dict[str, TierStats], Stats | None, dict[str, str | None]]:

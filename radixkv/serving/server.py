@@ -51,8 +51,10 @@ class Server:
                     model, self.store, settings.device_size, settings.dtype, device=settings.device
                 )
             )
-            app = application(self.decoder, settings.model_name or model, settings)
-            monitor = Monitor(insight, self._backend, self.decoder.device_stats)
+            name = settings.model_name or model
+            app = application(self.decoder, name, settings)
+            names = {self.decoder.fingerprint: name}
+            monitor = Monitor(insight, self._backend, self.decoder.device_stats, names)
             app.router.routes += monitor.routes(settings.operator_keys)
             http.start(app)
             opened.callback(http.close)  # Again, so that requests end before the decoder does.

@@ -53,7 +53,7 @@ function drawHits({ steps, step_s, now }) {
   const first = Math.min(steps[0]?.time ?? now, now - SHORTEST_SPAN_S);
   draw("hits", traces, {
     barmode: "stack",
-    xaxis: { type: "date", range: [date(first), date(now + step_s)], tickformat: "%H:%M:%S", nticks: 6 },
+    xaxis: { type: "date", range: [date(first), date(now + step_s)], tickformat: "%H:%M:%S", nticks: 5 },
     yaxis: { range: [0, 1], tickformat: ".0%" },
   });
 }

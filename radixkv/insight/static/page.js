@@ -81,9 +81,9 @@ function showRecent({ recent }) {
   fillTable("recent", recent.slice(-SHOWN_REQUESTS).reverse().map((r) => [
     new Date(r.time * 1000).toLocaleTimeString("en-GB"),
     count(r.prompt_tokens),
-    ...TIERS.map((tier) => (r.hit_tokens[tier] ? count(r.hit_tokens[tier]) : "")),
     count(r.prompt_tokens - sum(r.hit_tokens)),
     r.reason === "rewritten" ? `rewritten at ${count(r.rewritten_at)}` : (r.reason ?? ""),
+    ...TIERS.map((tier) => (r.hit_tokens[tier] ? count(r.hit_tokens[tier]) : "")),
     duration(r.first_token_s),
     r.model,
   ]));

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from importlib.metadata import version
 
-PARTS = ("transfer", "index", "first_token", "sidecar", "serving")
+PARTS = ("transfer", "index", "first_token", "sidecar", "serving", "policy")
 
 
 def main() -> int:

@@ -63,3 +63,10 @@ def private_fingerprints(tmp_path, monkeypatch):
     from radixkv.engine_adapter import fingerprint
 
     monkeypatch.setattr(fingerprint, "_memo_folder", lambda: tmp_path / "fingerprints")
+
+
+@pytest.fixture(scope="session")
+def byte_model(tmp_path_factory):
+    from tests.engine_adapter.models import save_byte_model
+
+    return save_byte_model(tmp_path_factory.mktemp("bytes"))

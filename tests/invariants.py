@@ -6,6 +6,13 @@ from radixkv.tiers.state.ledger import DISK, HOST
 from tests.helpers import wait_until
 
 
+def offered(order):
+    if not hasattr(order, "_classes"):
+        return set(order._current)
+    assert order._heads == {kind: each.first() for kind, each in order._classes.items()}
+    return set().union(*map(offered, order._classes.values()))
+
+
 def check_tree(tree):
     nodes = list(tree.nodes())
     indexed = 0
@@ -31,7 +38,7 @@ def check_tree(tree):
         orders = getattr(order, "_orders", {None: order})
         assert not leaves or None in orders
         for salt, each in orders.items():
-            assert set(each._current) == {n for n in leaves if salt in (None, n.namespace.salt)}
+            assert offered(each) == {n for n in leaves if salt in (None, n.namespace.salt)}
         assert all(pin.node is None or pin.node in nodes for pin in tree.pins[tier])
 
 

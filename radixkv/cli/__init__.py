@@ -5,13 +5,14 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from radixkv.cli import clear, demo, serve, sidecar, stats, verify
+from radixkv.cli import clear, demo, replay, serve, sidecar, stats, verify
 from radixkv.core.errors import Error
 
 COMMANDS = {
     "demo": demo,
     "serve": serve,
     "sidecar": sidecar,
+    "replay": replay,
     "stats": stats,
     "clear": clear,
     "verify": verify,

@@ -8,8 +8,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-from radixkv.cli.text_file import read_text
 from radixkv.core.settings import Settings
+from radixkv.core.text_file import read_text
 from radixkv.sidecar.address import DEFAULT_ADDRESS
 
 S = TypeVar("S", bound=Settings)

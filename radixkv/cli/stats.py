@@ -20,14 +20,14 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(asdict(stats)))
         return 0
-    print(f"{'':16}{'host':>12}{'disk':>12}")
+    print(f"{'':20}{'host':>12}{'disk':>12}")
     for name in asdict(stats.host):
         show = format_size if name.endswith("_bytes") else "{:,}".format
         host, disk = (show(getattr(tier, name)) for tier in (stats.host, stats.disk))
-        print(f"{name.removesuffix('_bytes').replace('_', ' '):16}{host:>12}{disk:>12}")
+        print(f"{name.removesuffix('_bytes').replace('_', ' '):20}{host:>12}{disk:>12}")
     print()
     for name, count in {"pins": stats.pins, **asdict(stats.faults)}.items():
-        print(f"{name.replace('_', ' '):16}{count:>12,}")
+        print(f"{name.replace('_', ' '):20}{count:>12,}")
     if stats.disk_problem:
         print(f"\nThe disk is out of use: {stats.disk_problem}")
     return 0

@@ -20,13 +20,17 @@ class Request:
     outcome: Outcome
 
     def __post_init__(self) -> None:
-        keyed = self.prefix.stop * self.prefix.scope.identity.block_tokens
+        keyed = self.keyed_tokens
         least = max(self.outcome.hit.tokens, keyed)
         if not least <= self.prompt_tokens <= keyed + MAX_KEY_BYTES:
             raise ValueError(
                 f"a prompt of {self.prompt_tokens} tokens cannot have a hit of "
                 f"{self.outcome.hit.tokens} and blocks for {keyed}"
             )
+
+    @property
+    def keyed_tokens(self) -> int:
+        return self.prefix.stop * self.prefix.scope.identity.block_tokens
 
     @property
     def missed_tokens(self) -> int:

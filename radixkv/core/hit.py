@@ -18,6 +18,14 @@ class Hit:
     def tokens(self) -> int:
         return sum(self.by_tier.values())
 
+    def after(self, tokens: int) -> "Hit":
+        """What is left of it past the first `tokens`. Tiers are in order of depth."""
+        rest, depth = {}, 0
+        for tier, count in self.by_tier.items():
+            if (depth := depth + count) > tokens:
+                rest[tier] = min(count, depth - tokens)
+        return Hit(rest)
+
     def __bool__(self) -> bool:
         return self.tokens > 0
 

@@ -12,6 +12,8 @@ from typing import Any, Self
 
 from radixkv.core.sizes import parse_size
 
+POLICIES = ("lru", "adaptive")
+
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
@@ -86,11 +88,11 @@ def one_of(*choices: str) -> Callable[[Any, str], str]:
 
 
 @dataclass(frozen=True)
-class StoreSettings(Settings):
-    host_size: int = setting(1 << 30, parse_size, "SIZE", "RAM for the host tier (1GiB)")
-    disk_path: Path | None = setting(None, parse_path, "PATH", "a folder for a disk tier")
-    disk_size: int | None = setting(
-        None, parse_size, "SIZE", "the disk tier's size (the size that it has, or 10GiB)"
+class Rules(Settings):
+    """What a store keeps, whatever its sizes."""
+
+    policy: str = setting(
+        "adaptive", one_of(*POLICIES), "POLICY", "what to evict: adaptive or lru (adaptive)"
     )
     ttl: float | None = setting(
         None, parse_duration, "TIME", "drop blocks that have not been used for this long"
@@ -98,10 +100,23 @@ class StoreSettings(Settings):
     salt_quota: float | None = setting(
         None, parse_share, "SHARE", "the share of each tier that one salt may fill, such as 0.25"
     )
+    disk_write_budget: int | None = setting(
+        None, parse_size, "SIZE", "the most to write to the disk in a day (no limit)"
+    )
+
+
+@dataclass(frozen=True)
+class StoreSettings(Rules):
+    host_size: int = setting(1 << 30, parse_size, "SIZE", "RAM for the host tier (1GiB)")
+    disk_path: Path | None = setting(None, parse_path, "PATH", "a folder for a disk tier")
+    disk_size: int | None = setting(
+        None, parse_size, "SIZE", "the disk tier's size (the size that it has, or 10GiB)"
+    )
 
     def __post_init__(self) -> None:
-        if self.disk_size and self.disk_path is None:
-            raise ValueError("disk_size needs a disk_path")
+        for name in ("disk_size", "disk_write_budget"):
+            if getattr(self, name) and self.disk_path is None:
+                raise ValueError(f"{name} needs a disk_path")
 
 
 @dataclass(frozen=True)

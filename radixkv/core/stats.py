@@ -29,6 +29,8 @@ class Faults:
     """Runs of saved blocks that did not reach the disk."""
     write_errors: int = 0
     timeouts: int = 0
+    unaffordable_writes: int = 0
+    """Runs of saved blocks that the write budget kept off the disk."""
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,9 @@ class Explainer:
     a save is held back until a request that was looked up after it needs to know.
     """
 
-    def __init__(self, ttl_s: float | None) -> None:
+    def __init__(self, ttl_s: float | None, *, only_curve: bool = False) -> None:
+        """With `only_curve` it keeps no history, because a sidecar explains each request."""
+        self._only_curve = only_curve
         self.curve = CapacityCurve()
         self._history = History(ttl_s)
         self._rewrites = Rewrites()
@@ -34,42 +36,40 @@ class Explainer:
             return
         self._take_in_saves(now)
         if isinstance(event, Cleared):
-            self._history.clear(event)
+            self._history.clear(event, now)
             self._rewrites.clear(event)
         else:
-            scope, _, start = event.prefix
-            lost = block_hashes(event.prefix)[start:]
-            self._history.add(scope.namespaces[0], lost, now, "damaged")
+            lost = block_hashes(event.prefix)[event.prefix.start :]
+            self._history.add(lost, now, is_damaged=True)
 
     def explain(self, request: Request, now: float, known: Miss | None = None) -> Miss:
         """Learn from a request, and return its miss. That is worked out unless it is `known`."""
         self._take_in_saves(request.outcome.looked_up_at)
-        hashes, scope = block_hashes(request.prefix), request.prefix.scope
-        miss = known or self._account(request, hashes)
-        hit_blocks = request.outcome.hit.tokens // scope.identity.block_tokens
-        self._history.add(scope.namespaces[0], hashes[:hit_blocks], now)
+        hashes = block_hashes(request.prefix)
         self.curve.count(request, hashes, now)
-        return miss
+        return known or self._account(request, hashes)
 
     def _account(self, request: Request, hashes: Hashes) -> Miss:
         """After the hit comes what was found, then what was here once, and then the rest."""
         (scope, key, _), outcome = request.prefix, request.outcome
         block_tokens, hit = scope.identity.block_tokens, outcome.hit.tokens
         found = min(max(outcome.found_tokens, hit), request.prompt_tokens)
-        tokens = Counter[str]()
+        tokens, namespace, at = Counter[str](), scope.namespaces[0], outcome.looked_up_at
+        self._history.add(hashes[: hit // block_tokens], at)
 
-        _, fate = self._history.recall(hashes[hit // block_tokens :][:1], outcome.looked_up_at)
+        _, fate = self._history.recall(namespace, hashes[hit // block_tokens :][:1], at)
         if outcome.declined:
             tokens["declined"] = found - hit
         else:  # It was there at the lookup, and the load did not bring it.
             tokens[fate if fate in ("damaged", "cleared") else "unavailable"] = found - hit
 
         first = found // block_tokens
-        blocks, fate = self._history.recall(hashes[first:], outcome.looked_up_at)
+        blocks, fate = self._history.recall(namespace, hashes[first:], at)
         seen = max((first + blocks) * block_tokens, found)
         tokens[fate] += seen - found
 
-        rewrite = None if scope.hash_bytes else self._rewrites.find(scope.namespaces[0], key, seen)
+        shared = hashes[: seen // block_tokens]
+        rewrite = None if scope.hash_bytes else self._rewrites.find(namespace, key, shared, seen)
         tokens["rewritten"] = rewrite.cost_tokens if rewrite else 0
         tokens["new"] += request.missed_tokens - tokens.total()
         return Miss(dict(+tokens), rewrite.position if rewrite else None)
@@ -79,7 +79,9 @@ class Explainer:
             prefix, at = self._held.popleft()
             self._held_bytes -= len(prefix.key)
             hashes, namespace = block_hashes(prefix), prefix.scope.namespaces[0]
-            self._history.add(namespace, hashes, at)
             self.curve.use(prefix.scope, hashes)
+            if self._only_curve:
+                continue
+            self._history.add(hashes, at)
             if not namespace.by_key:
                 self._rewrites.add(namespace, prefix.key, hashes)

@@ -1,17 +1,17 @@
 """Remembers blocks after they have gone, and what became of them."""
 
+from itertools import product
+
 import numpy as np
 
 from radixkv.core.events import Cleared
 from radixkv.core.namespace import Namespace
-from radixkv.core.outcome import REASONS
 from radixkv.insight.hashing import Hashes
 
 ENTRIES = 1 << 20
+MAX_CLEARS = 4096
 
-_ENTRY = np.dtype(
-    [("hash", "u8"), ("used_at", "f8"), ("model", "u4"), ("salt", "u4"), ("fate", "u1")]
-)
+_ENTRY = np.dtype([("hash", "u8"), ("since", "f8"), ("used_at", "f8"), ("is_damaged", "?")])
 
 
 class History:
@@ -22,38 +22,35 @@ class History:
 
     def __init__(self, ttl_s: float | None) -> None:
         self._entries = np.zeros(ENTRIES, _ENTRY)
+        self._cleared_at: dict[Cleared, float] = {}
         self._ttl_s = ttl_s or np.inf
 
-    def add(self, namespace: Namespace, hashes: Hashes, at: float, fate: str = "evicted") -> None:
-        """`fate` is what it means if these blocks are found missing."""
-        entry = (0, at, _tag(namespace.model), _tag(namespace.salt), REASONS.index(fate))
-        places = _places(hashes)
-        self._entries[places] = np.array(entry, _ENTRY)
-        self._entries["hash"][places] = hashes
+    def add(self, hashes: Hashes, at: float, *, is_damaged: bool = False) -> None:
+        places = hashes % np.uint64(ENTRIES)
+        entries = self._entries[places]
+        entries["since"][entries["hash"] != hashes] = -np.inf if is_damaged else at
+        entries["hash"], entries["used_at"], entries["is_damaged"] = hashes, at, is_damaged
+        self._entries[places] = entries
 
-    def clear(self, cleared: Cleared) -> None:
-        covered = self._entries["hash"] != 0
-        for name, digest in cleared._asdict().items():
-            if digest is not None:
-                covered &= self._entries[name] == _tag(digest)
-        self._entries["fate"][covered] = REASONS.index("cleared")
+    def clear(self, cleared: Cleared, at: float) -> None:
+        self._cleared_at.pop(cleared, None)
+        self._cleared_at[cleared] = at
+        if len(self._cleared_at) > MAX_CLEARS:
+            del self._cleared_at[next(iter(self._cleared_at))]
 
-    def recall(self, hashes: Hashes, at: float) -> tuple[int, str]:
-        """How many of these consecutive blocks were here once, and why the first is not."""
-        entries = self._entries[_places(hashes)]
-        known = np.flatnonzero(entries["hash"] == hashes)
+    def recall(self, namespace: Namespace, hashes: Hashes, at: float) -> tuple[int, str]:
+        """How many of these consecutive blocks had been here by `at`, and why the first was not."""
+        entries = self._entries[hashes % np.uint64(ENTRIES)]
+        known = np.flatnonzero((entries["hash"] == hashes) & (entries["since"] <= at))
         if not len(known):
             return 0, "new"
-        first = entries[known[0]]
-        fate = REASONS[first["fate"]]
-        if fate == "evicted" and at - first["used_at"] > self._ttl_s:
-            fate = "expired"  # Even if it was evicted sooner: more room would not have kept it.
-        return int(known[-1]) + 1, fate
-
-
-def _places(hashes: Hashes) -> Hashes:
-    return hashes % np.uint64(ENTRIES)
-
-
-def _tag(digest: bytes) -> int:
-    return int.from_bytes(digest[:4], "little")
+        first, blocks = entries[known[0]], int(known[-1]) + 1
+        filters = product((None, namespace.model), (None, namespace.salt))
+        if any(
+            self._cleared_at.get(Cleared(*each), -np.inf) > first["used_at"] for each in filters
+        ):
+            return blocks, "cleared"
+        if first["is_damaged"]:
+            return blocks, "damaged"
+        # Expired even if it was evicted sooner: more room would not have kept it.
+        return blocks, "expired" if at - first["used_at"] > self._ttl_s else "evicted"

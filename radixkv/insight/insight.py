@@ -1,5 +1,6 @@
 """The listener of a server's store."""
 
+import logging
 import threading
 import time
 from collections.abc import Iterator
@@ -21,17 +22,19 @@ MAX_QUEUED_BYTES = 64 << 20
 EVENT_BYTES = 512
 """An event counts as this, plus its key."""
 
+logger = logging.getLogger(__name__)
+
 
 class Insight:
     """See `Listener`. Events wait in a queue until its thread wakes, or somebody asks."""
 
-    def __init__(self, settings: ServerSettings) -> None:
+    def __init__(self, settings: ServerSettings, *, beside_sidecar: bool = False) -> None:
         self._log = None
         if settings.request_log is not None:
             from radixkv.insight.request_log import RequestLog  # pyarrow is slow to import.
 
             self._log = RequestLog(settings.request_log, settings.request_log_size)
-        self._explainer = Explainer(settings.ttl)
+        self._explainer = Explainer(settings.ttl, only_curve=beside_sidecar)
         self._metrics, self._savings = Metrics(), Savings()
         self._activity, self._prompts = Activity(), RecentPrompts()
         self._lock, self._queue_lock = threading.Lock(), threading.Lock()
@@ -50,9 +53,10 @@ class Insight:
             self._queue.append(event)
             self._queued_bytes += EVENT_BYTES + (len(prefix.key) if prefix else 0)
 
-    def explain(self, request: Request) -> Miss:
-        with self._up_to_date():
+    def explain(self, request: Request) -> Miss | None:
+        with self._up_to_date(), self._contained():
             return self._count(request)
+        return None
 
     def metrics(self) -> bytes:
         with self._up_to_date():
@@ -83,8 +87,18 @@ class Insight:
             with self._queue_lock:
                 events, self._queue, self._queued_bytes = self._queue, [], 0
             for event in events:
-                self._take_in(event)
+                with self._contained():
+                    self._take_in(event)
             yield
+
+    @contextmanager
+    def _contained(self) -> Iterator[None]:
+        """A bug here may cost an event, but never a request or the events after it."""
+        try:
+            yield
+        except Exception:
+            self._metrics.dropped_events.inc()
+            logger.exception("insight has dropped an event")
 
     def _take_in(self, event: Event) -> None:
         if isinstance(event, Request):

@@ -26,6 +26,7 @@ _FAULTS = {
     "dropped_writes": ("dropped_writes", "Runs of saved blocks that did not reach the disk."),
     "write_errors": ("write_errors", "Disk writes that failed."),
     "timeouts": ("timeouts", "Waits for room or for the disk that were given up."),
+    "unaffordable_writes": ("unaffordable_writes", "Runs of blocks past the write budget."),
 }
 
 

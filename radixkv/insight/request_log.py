@@ -6,6 +6,7 @@ import os
 import secrets
 import threading
 import time
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from hashlib import blake2b
 from pathlib import Path
@@ -20,6 +21,7 @@ from radixkv.core.outcome import Miss
 from radixkv.tiers.disk.tier import describe
 
 FORMAT_VERSION = 1
+_VERSION_KEY = b"radixkv.request_log"
 SCHEMA = pa.schema(
     {
         "time": pa.timestamp("us", "UTC"),
@@ -32,11 +34,12 @@ SCHEMA = pa.schema(
         "rewritten_at": pa.int64(),
         "first_token_s": pa.float64(),
     },
-    {"radixkv.request_log": str(FORMAT_VERSION)},
+    {_VERSION_KEY: str(FORMAT_VERSION)},
 )
 
 ROTATE_S = 60.0
 MAX_FILE_BYTES = 4 << 20
+MAX_FILES = 1 << 14
 MAX_WAITING_BYTES = 64 << 20
 CLOSE_S = 10.0
 _ROW_BYTES = 64
@@ -107,7 +110,7 @@ class RequestLog:
                 try:
                     self._write(rows)
                     self._failing = False
-                except OSError as error:
+                except Exception as error:
                     if not self._failing:
                         logger.warning("dropping rows of the request log: %s", describe(error))
                     self._failing = True
@@ -125,9 +128,10 @@ class RequestLog:
         partial.rename(self._folder / f"requests-{time.time_ns():020}.parquet")
 
     def _make_room(self, size_bytes: int) -> None:
-        for path in sorted(self._folder.glob(f"requests-{'[0-9]' * 20}.parquet"), reverse=True):
+        paths = sorted(self._folder.glob(f"requests-{'[0-9]' * 20}.parquet"), reverse=True)
+        for newer, path in enumerate(paths, 1):
             size_bytes += path.stat().st_size
-            if size_bytes > self._size_bytes:
+            if size_bytes > self._size_bytes or newer >= MAX_FILES:
                 path.unlink()
 
     def _record(self, row: _Row) -> dict[str, Any]:
@@ -153,6 +157,25 @@ class RequestLog:
             hasher.update(block)
             hashes.append(int.from_bytes(hasher.digest(), "little"))
         return hashes
+
+
+def read_rows(path: Path) -> Iterator[dict[str, Any]]:
+    """The columns of one file that a replay needs."""
+    names = ["time", "prompt_tokens", "block_tokens", "block_bytes", "block_hashes"]
+    try:
+        with parquet.ParquetFile(path) as file:
+            version = (file.schema_arrow.metadata or {}).get(_VERSION_KEY, b"%d" % FORMAT_VERSION)
+            if version != b"%d" % FORMAT_VERSION:
+                raise ValueError(f"{path} is from a newer radixkv")
+            if missing := set(names).difference(file.schema_arrow.names):
+                raise ValueError(f"{path} is not a request log: it has no column {min(missing)}")
+            for batch in file.iter_batches(256, columns=names):
+                batch = batch.cast(pa.schema(map(SCHEMA.field, names)), safe=False)
+                if any(part.null_count for part in (*batch.columns, batch[-1].flatten())):
+                    raise ValueError(f"{path} has empty cells in one of {', '.join(names)}")
+                yield from batch.to_pylist()
+    except (pa.ArrowException, OSError) as error:
+        raise ValueError(f"cannot read {path}: {error}") from None
 
 
 def _secret(file: IO[bytes]) -> bytes:

@@ -1,7 +1,6 @@
 """Finds prompts that differ from an earlier one at some token, and then go on as it did."""
 
 from collections import Counter
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from radixkv.insight.hashing import WINDOW_TOKENS, Hashes, Tokens, window_hashes
 
 MAX_TOKENS = 1 << 22
 MAX_PROMPTS = 1 << 14
-ANCHORS = 2 * MAX_TOKENS // WINDOW_TOKENS
+ANCHORS = 4 * MAX_TOKENS // WINDOW_TOKENS
 
 MIN_COST_TOKENS = 2 * WINDOW_TOKENS
 """A repeat this long always covers an anchor. Shorter ones are a template's boilerplate."""
@@ -38,7 +37,7 @@ class Rewrites:
     """Keeps the latest prompts, and anchors that lead from each of their windows back to them.
 
     Anchors are windows that do not overlap, and a prompt is probed at every token, so a repeat is
-    found however far it has shifted.
+    found however far it has shifted. Each block's hash is an anchor too.
     """
 
     def __init__(self) -> None:
@@ -59,7 +58,7 @@ class Rewrites:
         self._tokens += len(tokens)
         while self._tokens > MAX_TOKENS or len(self._prompts) > MAX_PROMPTS:
             self._forget(next(iter(self._prompts)))
-        hashes = window_hashes(namespace, tokens)[::WINDOW_TOKENS]
+        hashes = np.append(window_hashes(namespace, tokens)[::WINDOW_TOKENS], block_hashes)
         places = hashes % np.uint64(ANCHORS)
         self._anchors["hash"][places], self._anchors["serial"][places] = hashes, self._serial
 
@@ -67,22 +66,29 @@ class Rewrites:
         for serial in [n for n, each in self._prompts.items() if cleared.covers(each.namespace)]:
             self._forget(serial)
 
-    def find(self, namespace: Namespace, key: bytes, seen_tokens: int) -> Rewrite | None:
-        """Account for what follows the first `seen_tokens`, which no earlier prompt began with."""
-        tokens = np.frombuffer(key, TOKEN_DTYPE)
-        candidates = self._candidates(namespace, tokens[seen_tokens:])
-        found = (_compare(tokens, earlier, seen_tokens) for earlier in candidates)
-        return max(filter(None, found), default=None)
+    def find(
+        self, namespace: Namespace, key: bytes, seen_hashes: Hashes, seen_tokens: int
+    ) -> Rewrite | None:
+        """Account for what follows the first `seen_tokens`, which no earlier prompt began with.
 
-    def _candidates(self, namespace: Namespace, tokens: Tokens) -> Iterator[_Prompt]:
-        """The prompt with the most anchors in these tokens, and the one with the last."""
-        hashes = window_hashes(namespace, tokens)
+        It is compared with the prompts that have the longest beginning in common with it, the most
+        anchors after that, and the last anchor.
+        """
+        tokens = np.frombuffer(key, TOKEN_DTYPE)
+        if not (later := self._owners(window_hashes(namespace, tokens[seen_tokens:]))):
+            return None
+        serials = {*self._owners(seen_hashes)[-1:], Counter(later).most_common(1)[0][0], later[-1]}
+        earlier = [self._prompts[n] for n in serials if self._prompts[n].namespace == namespace]
+        found = [rewrite for each in earlier if (rewrite := _compare(tokens, each, seen_tokens))]
+        # Of those that cost about the same, the latest change is the one that lost the hit.
+        most = max((rewrite.cost_tokens for rewrite in found), default=0)
+        costliest = (each for each in found if each.cost_tokens > most - MIN_COST_TOKENS)
+        return max(costliest, key=lambda rewrite: rewrite.position, default=None)
+
+    def _owners(self, hashes: Hashes) -> list[int]:
         anchors = self._anchors[hashes % np.uint64(ANCHORS)]
         serials = anchors["serial"][anchors["hash"] == hashes].tolist()
-        if serials := [serial for serial in serials if serial in self._prompts]:
-            for serial in {Counter(serials).most_common(1)[0][0], serials[-1]}:
-                if self._prompts[serial].namespace == namespace:
-                    yield self._prompts[serial]
+        return [serial for serial in serials if serial in self._prompts]
 
     def _forget(self, serial: int) -> None:
         prompt = self._prompts.pop(serial)

@@ -1,11 +1,18 @@
 """Which leaf a tier gives up next."""
 
 import heapq
+from collections import defaultdict
 from collections.abc import Callable
 from itertools import count
+from operator import attrgetter, itemgetter
 from typing import Protocol
 
 from radixkv.radix.node import Node
+from radixkv.radix.reuse import ReuseModel, age_bucket
+
+MARGIN = 1.5
+"""How much less promising than the oldest leaf another must be. Less than this may be noise."""
+_RETAINED = -1
 
 
 class EvictionOrder(Protocol):
@@ -19,6 +26,9 @@ class EvictionOrder(Protocol):
 
     def first(self, salt: bytes | None = None) -> Node | None:
         """The leaf to shorten next, which stays on offer. Only `BySalt` can be given a salt."""
+
+    def oldest(self) -> Node | None:
+        """The leaf that was used longest ago."""
 
 
 class LeastRecentlyUsed:
@@ -50,6 +60,58 @@ class LeastRecentlyUsed:
             heapq.heappop(self._heap)
         return None
 
+    oldest = first
+
+
+class LeastPromising:
+    """Takes the leaf with the fewest expected hits for the time that it would be held.
+
+    Only the oldest leaf of each class is in the running, so until classes are seen to differ this
+    is LRU. Retained leaves, whose stamps are ahead of `clock`, go after all others.
+    """
+
+    def __init__(self, model: ReuseModel, clock: Callable[[], int]) -> None:
+        self._model, self._clock = model, clock
+        self._classes: defaultdict[int, LeastRecentlyUsed] = defaultdict(LeastRecentlyUsed)
+        self._class_of: dict[Node, int] = {}
+        self._heads: dict[int, Node] = {}
+
+    def offer(self, leaf: Node) -> None:
+        kind = _RETAINED if leaf.used > self._clock() else leaf.mark.kind
+        if self._class_of.get(leaf, kind) != kind:
+            self.withdraw(leaf)
+        self._class_of[leaf] = kind
+        self._classes[kind].offer(leaf)
+        self._find_head(kind)
+
+    def withdraw(self, node: Node) -> None:
+        if (kind := self._class_of.pop(node, None)) is not None:
+            self._classes[kind].withdraw(node)
+            self._find_head(kind)
+
+    def first(self, salt: bytes | None = None) -> Node | None:
+        while (leaf := self._heads.get(_RETAINED)) and leaf.used <= self._clock():
+            self.offer(leaf)
+        worth, now = self._model.worth, self._model.now
+        ranked = [
+            (worth[kind][age_bucket(now - leaf.mark.tick)], leaf.used, kind)
+            for kind, leaf in self._heads.items()
+            if kind != _RETAINED
+        ]
+        if not ranked:
+            return self._heads.get(_RETAINED)
+        least, oldest = min(ranked), min(ranked, key=itemgetter(1))
+        return self._heads[(least if least[0] * MARGIN < oldest[0] else oldest)[-1]]
+
+    def oldest(self) -> Node | None:
+        return min(self._heads.values(), key=attrgetter("used"), default=None)
+
+    def _find_head(self, kind: int) -> None:
+        if head := self._classes[kind].first():
+            self._heads[kind] = head
+        else:
+            del self._heads[kind], self._classes[kind]
+
 
 class BySalt:
     """Keeps an order for each salt beside the overall one, so that a salt can evict its own."""
@@ -68,8 +130,11 @@ class BySalt:
         for salt in (None, node.namespace.salt):
             if order := self._orders.get(salt):
                 order.withdraw(node)
-                if order.first() is None:
+                if order.oldest() is None:
                     del self._orders[salt]
 
     def first(self, salt: bytes | None = None) -> Node | None:
         return self._orders[salt].first() if salt in self._orders else None
+
+    def oldest(self) -> Node | None:
+        return self._orders[None].oldest() if self._orders else None

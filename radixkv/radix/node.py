@@ -1,5 +1,6 @@
 """What the prefix tree is made of."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,6 +10,17 @@ from radixkv.core.namespace import Namespace
 
 Slots = NDArray[Any]
 """An entry for each block. The tier's owner chooses the dtype; the tree never looks inside."""
+
+
+class Mark(NamedTuple):
+    """What the adaptive policy knows of a use: its tick, and the class that it put blocks in."""
+
+    tick: int = 0
+    kind: int = 0
+
+
+Marks = Sequence[tuple[int, Mark]]
+"""The mark for the blocks up to each of some increasing depths."""
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -25,6 +37,7 @@ class Node:
     resident_children: list[int]
     """For each tier, how many children have blocks in it."""
     used: int = 0
+    mark: Mark = Mark()  # noqa: RUF009 (it is immutable)
     children: dict[bytes, "Node"] = field(default_factory=dict)
     pins: list["Pin"] = field(default_factory=list)
 

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from radixkv.core.namespace import Namespace
 from radixkv.radix.eviction import EvictionOrder
 from radixkv.radix.key_index import KeyIndex
-from radixkv.radix.node import Node, Pin, Run, Slots
+from radixkv.radix.node import Marks, Node, Pin, Run, Slots
 
 MAX_MERGED_BLOCKS = 1024
 """Splitting and merging copy a node, so merging stops here to keep both cheap."""
@@ -52,13 +52,28 @@ class PrefixTree:
         ]
         return np.concatenate(parts) if parts else self._no_slots[tier]
 
-    def touch(self, namespace: Namespace, key: bytes, until: int = 0) -> None:
+    def touch(self, namespace: Namespace, key: bytes, until: int = 0, marks: Marks = ()) -> None:
         """Mark the known blocks of `key`, and no others, as used now or until a later stamp."""
         self.clock += 1
-        for node in self._cut(namespace, key):
+        path, pending = self._cut(namespace, key)[::-1], list(marks)[::-1]
+        while path:
+            node = path.pop()
+            if pending:
+                stop, mark = pending[-1]
+                if stop < node.stop:
+                    path.append(node)
+                    node = self._split(node, stop - node.start)
+                if stop == node.stop:
+                    pending.pop()
+                node.mark = max(node.mark, mark)
             node.used = max(node.used, self.clock, until)
             self._review(node)
             self._absorb_parent(node)
+
+    def path(self, namespace: Namespace, key: bytes) -> list[tuple[int, Node]]:
+        """The nodes that `key` enters, each with the depth at which it leaves them."""
+        path, matched = self._walk(namespace, key)
+        return [(min(node.stop, matched), node) for node in path]
 
     def insert(self, key: bytes, tier: int, run: Run, used: int | None = None) -> Run:
         """Make `run` resident under `key`, and return the leading part that was refused.
@@ -116,7 +131,7 @@ class PrefixTree:
 
     def expire(self, tier: int, used_before: int) -> Iterator[Run]:
         """Take away the unpinned leaves that were last used before a stamp."""
-        while (leaf := self._orders[tier].first()) and leaf.used < used_before:
+        while (leaf := self._orders[tier].oldest()) and leaf.used < used_before:
             yield self._shorten(leaf, tier, 0)
 
     def drop(self, namespace: Namespace, key: bytes, tier: int) -> tuple[list[Run], list[Pin]]:
@@ -179,14 +194,14 @@ class PrefixTree:
         leaf = self._new_node(
             namespace, parent, parent.stop, key[parent.stop * namespace.key_bytes :]
         )
-        leaf.used = used
+        leaf.used, leaf.mark = used, parent.mark._replace(kind=0)
         return leaf
 
     def _split(self, tail: Node, blocks: int) -> Node:
         """Return a new parent with the first `blocks`. Pins and children stay with the tail."""
         namespace = tail.namespace
         head = self._new_node(namespace, tail.parent, tail.start, namespace.head(tail.key, blocks))
-        head.used = tail.used
+        head.used, head.mark = tail.used, tail.mark
         head.slots = [slots[:blocks].copy() for slots in tail.slots]
         tail.slots = [slots[blocks:].copy() for slots in tail.slots]
         tail.parent, tail.start, tail.key = head, head.stop, tail.key[len(head.key) :]
@@ -201,7 +216,9 @@ class PrefixTree:
         head = tail.parent
         if head is None or head.parent is None or len(head.children) > 1 or head.pins:
             return
-        if head.used != tail.used or head.blocks + tail.blocks > MAX_MERGED_BLOCKS:
+        if (head.used, head.mark) != (tail.used, tail.mark):
+            return
+        if head.blocks + tail.blocks > MAX_MERGED_BLOCKS:
             return
         tail.slots = [np.concatenate(pair) for pair in zip(head.slots, tail.slots, strict=True)]
         tail.parent, tail.start, tail.key = head.parent, head.start, head.key + tail.key

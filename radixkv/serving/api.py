@@ -1,24 +1,28 @@
 """The routes under `/v1`."""
 
+import asyncio
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from starlette.concurrency import run_in_threadpool
 
 from radixkv.engine_adapter.decoder.decoder import Decoder
 from radixkv.serving.errors import ApiError
 from radixkv.serving.gate import Visit
 from radixkv.serving.job import Job
 from radixkv.serving.replies import ChatReply, CompletionReply
-from radixkv.serving.schema import ChatRequest, CompletionRequest, Sampling
+from radixkv.serving.schema import MAX_ALTERNATIVES, ChatRequest, CompletionRequest, Sampling
 from radixkv.serving.vocabulary import Vocabulary
 
 
 class Api:
     def __init__(self, decoder: Decoder, name: str) -> None:
         self._decoder, self._name = decoder, name
-        self._vocabulary = Vocabulary(decoder.tokenizer, decoder.context_tokens)
+        self._context_tokens = min(decoder.context_tokens, decoder.device_tokens)
+        self._vocabulary = Vocabulary(decoder.tokenizer, self._context_tokens)
+        self._tokenizers = ThreadPoolExecutor(2, "radixkv-tokenize")
         self._created = int(time.time())
         self.router = APIRouter(prefix="/v1")
         self.router.post("/chat/completions")(self.chat)
@@ -36,7 +40,7 @@ class Api:
             "object": "model",
             "created": self._created,
             "owned_by": "radixkv",
-            "max_model_len": self._decoder.context_tokens,
+            "max_model_len": self._context_tokens,
         }
 
     async def chat(self, body: ChatRequest, request: Request) -> Response:
@@ -44,7 +48,7 @@ class Api:
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
         request.state.visit.occupy(body.n)
-        prompt = await run_in_threadpool(self._vocabulary.chat_prompt, body.messages)
+        prompt = await self._tokenize(self._vocabulary.chat_prompt, body.messages)
         logprobs = body.top_logprobs if body.logprobs else None
         job = self._start(request.state.visit, body, [prompt], logprobs)
         return await ChatReply(body, self._name, self._vocabulary).of(job)
@@ -52,9 +56,12 @@ class Api:
     async def complete(self, body: CompletionRequest, request: Request) -> Response:
         self._check_model(body.model)
         request.state.visit.occupy(body.n * len(body.prompt))
-        prompts = [await run_in_threadpool(self._vocabulary.prompt, each) for each in body.prompt]
+        prompts = [await self._tokenize(self._vocabulary.prompt, each) for each in body.prompt]
         job = self._start(request.state.visit, body, prompts, body.logprobs)
         return await CompletionReply(body, self._name, self._vocabulary).of(job)
+
+    async def _tokenize(self, convert: Callable[[Any], list[int]], given: object) -> list[int]:
+        return await asyncio.wrap_future(self._tokenizers.submit(convert, given))
 
     def _check_model(self, name: str | None) -> None:
         if name not in (None, self._name):
@@ -64,6 +71,11 @@ class Api:
     def _start(
         self, visit: Visit, body: Sampling, prompts: list[list[int]], logprobs: int | None
     ) -> Job:
+        if len(prompts) * body.n * (logprobs or 0) > MAX_ALTERNATIVES:
+            message = (
+                f"choices times top log-probabilities are past the limit of {MAX_ALTERNATIVES}"
+            )
+            raise ApiError(400, message, param="logprobs")
         # A tenant may divide its own part of the cache, and cannot leave it.
         salt, subsalt = (visit.tenant, body.cache_salt) if visit.tenant else (body.cache_salt, None)
         try:

@@ -15,7 +15,10 @@ from radixkv.serving.settings import ApiKey
 
 MAX_BODY_BYTES = 8 << 20
 MAX_NESTING = 32
+MAX_PARTS = 1 << 16
+"""Of JSON: objects, arrays and fields. Validating each takes the event loop some microseconds."""
 BODY_DEADLINE_S = 30
+SEND_DEADLINE_S = 30
 DISCARD_S = 1
 RETRY_AFTER_S = 1
 
@@ -62,7 +65,7 @@ class Gate:
         except ApiError as error:
             await _discard(chunks)
             await error.response()(scope, receive, send)
-        except ClientDisconnect:
+        except (ClientDisconnect, TimeoutError):
             pass
 
     def _tenant(self, request: Request) -> str | None:
@@ -72,14 +75,21 @@ class Gate:
             challenge = {"WWW-Authenticate": "Bearer"}
             message = "the API key is missing or wrong"
             raise ApiError(401, message, code="invalid_api_key", headers=challenge)
+        origin = request.headers.get("Origin", "").partition("//")[2]
+        if not self._keys and "Origin" in request.headers and origin != request.headers.get("Host"):
+            raise ApiError(403, "without API keys, other sites' pages may not use this server")
         return tenants[0] if tenants else None
 
     async def _run_until_disconnect(
         self, scope: Scope, body: bytes, receive: Receive, send: Send
     ) -> None:
+        async def send_in_time(message: Message) -> None:
+            async with asyncio.timeout(SEND_DEADLINE_S):  # The client has stopped reading.
+                await send(message)
+
         replay: asyncio.Queue[Message] = asyncio.Queue()
         replay.put_nowait({"type": "http.request", "body": body})
-        answering = asyncio.ensure_future(self._app(scope, replay.get, send))
+        answering = asyncio.ensure_future(self._app(scope, replay.get, send_in_time))
         disconnect = asyncio.ensure_future(receive())
         try:
             await asyncio.wait((answering, disconnect), return_when=asyncio.FIRST_COMPLETED)
@@ -108,15 +118,17 @@ async def _read_body(chunks: AsyncIterator[bytes]) -> bytes:
                     raise ApiError(413, f"the body is past the limit of {MAX_BODY_BYTES >> 20} MiB")
     except TimeoutError:
         raise ApiError(408, f"the body did not arrive in {BODY_DEADLINE_S} s") from None
-    if _nesting(body) > MAX_NESTING:
-        raise ApiError(400, f"the body is nested past the limit of {MAX_NESTING} levels")
+    _check_shape(body)
     return bytes(body)
 
 
-def _nesting(body: bytearray) -> int:
-    """The depth of JSON, found without parsing it."""
+def _check_shape(body: bytearray) -> None:
+    """Measure JSON without parsing it."""
     text = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     outside_strings = text[~np.logical_xor.accumulate(text == ord('"'))]
     steps = np.zeros(256, np.int8)
     steps[list(b"[{")], steps[list(b"]}")] = 1, -1
-    return int(steps[outside_strings].cumsum(dtype=np.int32).max(initial=0))
+    if steps[outside_strings].cumsum(dtype=np.int32).max(initial=0) > MAX_NESTING:
+        raise ApiError(400, f"the body is nested past the limit of {MAX_NESTING} levels")
+    if sum(np.count_nonzero(outside_strings == mark) for mark in b"[{:") > MAX_PARTS:
+        raise ApiError(400, f"the body is past the limit of {MAX_PARTS} objects, arrays and fields")

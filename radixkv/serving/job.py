@@ -63,9 +63,11 @@ class Job:
         """A prompt counts once, as its first sample met the cache."""
         firsts = self._generations[:: len(self._generations) // len(self._prompts)]
         hit_tokens, miss_tokens, positions = Counter[str](), Counter[str](), []
-        for prompt, generation in zip(self._prompts, firsts, strict=True):
+        for prompt, generation, known in zip(
+            self._prompts, firsts, await _misses(firsts), strict=True
+        ):
             hit = generation.result().cached
-            miss = await _miss(generation) or Miss({"unavailable": len(prompt) - hit.tokens})
+            miss = known or Miss({"unavailable": len(prompt) - hit.tokens})
             hit_tokens.update(hit.by_tier)
             miss_tokens.update(miss.by_reason)
             positions += [] if miss.rewritten_at is None else [miss.rewritten_at]
@@ -97,9 +99,9 @@ def _finish_reason(generation: Generation) -> str | None:
     return reason
 
 
-async def _miss(generation: Generation) -> Miss | None:
-    if generation.miss is None:
-        return None
-    # `wait` leaves the report running when it gives up, so that the request is still counted.
-    done, _ = await asyncio.wait([asyncio.wrap_future(generation.miss)], timeout=EXPLAIN_S)
-    return done.pop().result() if done else None
+async def _misses(generations: Sequence[Generation]) -> list[Miss | None]:
+    reports = [asyncio.wrap_future(each.miss) if each.miss else None for each in generations]
+    if pending := list(filter(None, reports)):
+        # This leaves a report running when it gives up, so that its request is still counted.
+        await asyncio.wait(pending, timeout=EXPLAIN_S)
+    return [report.result() if report and report.done() else None for report in reports]

@@ -1,5 +1,6 @@
 """The bodies of answers, whole or as server-sent events."""
 
+import asyncio
 import json
 import secrets
 import time
@@ -38,9 +39,9 @@ class Reply(ABC):
         if self._body.stream:
             unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(self._events(job), 200, unbuffered, "text/event-stream")
-        choices = [self._choice(progress) for progress in await job.finish()]
-        content = self._head | {"choices": choices, "usage": await job.usage()}
-        return Response(json.dumps(content), media_type="application/json")
+        finished = await job.finish()
+        content = await asyncio.to_thread(self._whole, finished, await job.usage())
+        return Response(content, media_type="application/json")
 
     @abstractmethod
     def _content(self, progress: Progress, text: str) -> dict[str, Any]: ...
@@ -48,12 +49,18 @@ class Reply(ABC):
     @abstractmethod
     def _logprobs(self, progress: Progress) -> dict[str, Any]: ...
 
+    def _whole(self, finished: list[Progress], usage: dict[str, Any]) -> str:
+        """A choice at a time, since `json.dumps` holds the GIL."""
+        choices = ", ".join(json.dumps(self._choice(progress)) for progress in finished)
+        return f'{json.dumps(self._head | {"usage": usage})[:-1]}, "choices": [{choices}]}}'
+
     async def _events(self, job: Job) -> AsyncIterator[str]:
         with_usage = self._body.stream_options.include_usage
         head = self._head | ({"usage": None} if with_usage else {})
         try:
             async for progress in job.stream():
                 yield _event(head | {"choices": [self._choice(progress)]})
+                await asyncio.sleep(0)  # A backlog must not keep the loop from other requests.
             if with_usage:
                 yield _event(head | {"choices": [], "usage": await job.usage()})
         except Error as error:

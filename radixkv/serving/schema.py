@@ -8,6 +8,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 MAX_CHOICES = 128
 MAX_STOPS = 16
 MAX_LOGPROBS = 20
+MAX_ALTERNATIVES = 512
+"""Choices times top log-probabilities, which bounds the size of an answer."""
 
 _NOTES = frozenset(
     (
@@ -91,7 +93,7 @@ class TextPart(_Body):
 
 class Message(_Body):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[list[TextPart], BeforeValidator(_as_parts)]
+    content: Annotated[list[TextPart], Field(fail_fast=True), BeforeValidator(_as_parts)]
     name: str | None = None
 
     def for_template(self) -> dict[str, str]:

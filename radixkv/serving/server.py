@@ -39,7 +39,9 @@ class Server:
             except OSError as error:
                 raise Error(f"cannot listen on {settings.address}: {describe(error)}") from None
             opened.callback(http.close)
-            insight = opened.enter_context(closing(Insight(settings)))
+            insight = opened.enter_context(
+                closing(Insight(settings, beside_sidecar=bool(settings.store)))
+            )
             self._backend: Backend = (
                 Client(Endpoint.parse(settings.store), insight)
                 if settings.store
@@ -63,7 +65,7 @@ class Server:
     def describe(self) -> Iterator[str]:
         """The sizes and paths in use."""
         settings, decoder = self._settings, self.decoder
-        yield f"model: {decoder.dtype} on {decoder.device}, named {decoder.fingerprint} in the store"
+        yield f"model: {decoder.dtype} on {decoder.device}, stored as {decoder.fingerprint}"
         size = format_size(decoder.device_stats().capacity_bytes)
         yield f"device tier: {size}, which holds {decoder.device_tokens:,} tokens"
         if settings.store:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import cache
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
@@ -16,6 +17,7 @@ _BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}
 class Vocabulary:
     def __init__(self, tokenizer: PreTrainedTokenizerBase | None, context_tokens: int) -> None:
         self._tokenizer, self._context_tokens = tokenizer, context_tokens
+        self.spell = cache(self._spell)
         if tokenizer is not None:
             self._max_characters = context_tokens * max(map(len, tokenizer.get_vocab()))
             self._lead = tokenizer.encode("a", add_special_tokens=False)[-1:]
@@ -38,7 +40,7 @@ class Vocabulary:
             return self._encode(given, "prompt", add_special_tokens=True)
         return self._fitting(given, "prompt")
 
-    def spell(self, token_id: int) -> bytes:
+    def _spell(self, token_id: int) -> bytes:
         """A token's bytes, which may be part of a character."""
         tokenizer = self._tokenizer
         if tokenizer is None:
@@ -73,6 +75,6 @@ class Vocabulary:
 
     def _too_long(self, length: str, param: str) -> ApiError:
         message = (
-            f"the prompt has {length}, past the context length of {self._context_tokens} tokens"
+            f"the prompt has {length}, past the usable context length of {self._context_tokens}"
         )
         return ApiError(400, message, param=param, code="context_length_exceeded")

@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -114,11 +115,12 @@ class Client:
         return self.match([prefix])[0].stored if stored is None else stored
 
     def report(self, request: Request) -> Miss:
-        miss = Miss({"unavailable": request.missed_tokens} if request.missed_tokens else {})
+        lost = max(request.keyed_tokens - request.outcome.hit.tokens, 0)
+        miss = Miss(dict(+Counter(unavailable=lost, new=request.missed_tokens - lost)))
         with self._keeper.use() as link:
             if link:
                 if link.opened_at > request.outcome.looked_up_at:  # Its lookup met an outage.
-                    outcome = replace(request.outcome, found_tokens=request.prompt_tokens)
+                    outcome = replace(request.outcome, found_tokens=request.keyed_tokens)
                     request = replace(request, outcome=outcome)
                 miss = wire.decode_miss(link.call("Report", wire.encode_request(request)))
         self._listener.note(Explained(request, miss))

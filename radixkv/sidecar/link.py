@@ -79,7 +79,9 @@ class Link:
         try:
             return self._endpoint.call(getattr(self._stub, name), request, wait_s)
         except BaseException as error:
-            if not (isinstance(error, grpc.RpcError) and error.code() in _PLAIN_REFUSALS):
+            code = error.code() if isinstance(error, grpc.RpcError) else None
+            is_slow_report = name == "Report" and code == grpc.StatusCode.DEADLINE_EXCEEDED
+            if not (code in _PLAIN_REFUSALS or is_slow_report):
                 self.broken = True
             raise
 

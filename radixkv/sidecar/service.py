@@ -97,7 +97,8 @@ class Service:
 
     @_method
     def Report(self, request: pb.ReportRequest) -> pb.Miss:
-        return wire.encode_miss(self._driver.report(wire.decode_request(request)) or Miss({}))
+        told = wire.decode_request(request)
+        return wire.encode_miss(self._driver.report(told) or Miss({"new": told.missed_tokens}))
 
     @_method
     def Stats(self, _: Any) -> pb.StatsReply:

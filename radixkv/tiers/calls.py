@@ -1,11 +1,13 @@
 """Keeps track of the calls into a store, so that `flush` and `close` can wait for them."""
 
+import logging
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from radixkv.core.errors import Error
@@ -14,22 +16,29 @@ from radixkv.transfer.workers import Workers
 T = TypeVar("T")
 
 MAX_OPEN_CALLS = 4096
+MAX_OPEN_REPORTS = 512
+
+logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Transfer(Generic[T]):
     """A load or save in the background. Its pages are in use until `future` is done."""
 
-    future: Future[T]
-    hurry: threading.Event
+    future: Future[T] = field(init=False)
+    hurry: threading.Event = field(default_factory=threading.Event)
     """Set it to make the transfer end with what it can do without waiting for the disk."""
+    seconds: float = 0.0
+    """Once it is done: how long it ran, shared out among the transfers that ran beside it."""
 
 
 class Calls:
     def __init__(self) -> None:
         self.loads = Workers(4, "load")
         self.saves = Workers(1, "save")  # One, so that the pieces of a prefix arrive in order.
-        self.reports = Workers(1, "report")
+        self._reports = Workers(1, "report")
+        self._report_places = threading.Semaphore(MAX_OPEN_REPORTS)
+        self._has_dropped_reports = False
         self._changed = threading.Condition()
         self._open = 0
         self._callers: list[int] = []
@@ -47,11 +56,35 @@ class Calls:
             self._leave()
 
     def start(self, workers: Workers, task: Callable[[threading.Event], T]) -> Transfer[T]:
+        def run() -> T:
+            began, beside = time.monotonic(), workers.busy
+            try:
+                return task(transfer.hurry)
+            finally:
+                transfer.seconds = (time.monotonic() - began) / max(beside, workers.busy)
+
         self._enter()
-        hurry = threading.Event()
-        future = workers.submit(lambda: task(hurry))
-        future.add_done_callback(lambda _: self._leave())
-        return Transfer(future, hurry)
+        transfer = Transfer[T]()
+        transfer.future = workers.submit(run)
+        transfer.future.add_done_callback(lambda _: self._leave())
+        return transfer
+
+    def start_report(self, task: Callable[[], T | None]) -> Future[T | None]:
+        """Past their own bound reports are dropped, so that they cannot crowd out loads."""
+        if not self._report_places.acquire(blocking=False):
+            if not self._has_dropped_reports:
+                logger.warning("the metrics will leave out requests: they come too fast to report")
+            self._has_dropped_reports = True
+            dropped: Future[T | None] = Future()
+            dropped.set_result(None)
+            return dropped
+        try:
+            future = self.start(self._reports, lambda _: task()).future
+        except Error:
+            self._report_places.release()
+            raise
+        future.add_done_callback(lambda _: self._report_places.release())
+        return future
 
     def wait_for_saves(self) -> None:
         if self.saves.is_current():
@@ -69,7 +102,7 @@ class Calls:
                 return False
             self._closed = True
             self._changed.wait_for(lambda: not self._open)
-        for workers in (self.loads, self.saves, self.reports):
+        for workers in (self.loads, self.saves, self._reports):
             workers.close()
         return True
 

@@ -41,7 +41,7 @@ class Driver:
             self.arena.close()
             raise
         disk_bytes = disk.size_bytes if disk else 0
-        ledger = Ledger(settings.host_size, disk_bytes, settings.ttl, settings.salt_quota)
+        ledger = Ledger(settings.host_size, disk_bytes, settings)
         self.max_block_bytes = ledger.allowance(HOST)
         self._machine = Machine(ledger, self.arena, disk, self._listener)
         self._retention = Retention(ledger)
@@ -69,9 +69,12 @@ class Driver:
                 scope, *hash_keys.resolve(ledger.tree, scope.namespaces[rank], keys, parent)
             )
 
-    def begin_load(self, prefix: Prefix, rank: int, prompt_tokens: int) -> LocalLease:
+    def begin_load(
+        self, prefix: Prefix, rank: int, prompt_tokens: int, *, is_use: bool = True
+    ) -> LocalLease:
         def ended(blocks: list[int]) -> None:
-            witness.loaded(blocks)
+            if is_use:
+                witness.loaded(blocks)
             if load.damaged_at is not None:
                 self._listener.note(Damaged(Prefix(scope, prefix.head(found), load.damaged_at)))
             if prompt_tokens:
@@ -84,7 +87,9 @@ class Driver:
             if len(scope.namespaces) > 1 and not scope.hash_bytes:
                 key = prefix.head(found)
             use_disk = not machine.reads_are_stuck()
-            load = Load(ledger, scope.namespaces[rank], key, start, use_disk=use_disk)
+            load = Load(
+                ledger, scope.namespaces[rank], key, start, use_disk=use_disk, is_use=is_use
+            )
             return LocalLease(machine, load, partial(self._stored, prefix), ended)
 
     def begin_save(self, prefix: Prefix, rank: int) -> LocalLease:
@@ -117,7 +122,8 @@ class Driver:
     def prefetch(self, prefix: Prefix) -> Depths:
         fitting = Prefix(prefix.scope, _share(prefix, self.max_block_bytes))
         for rank in range(len(prefix.scope.namespaces)):
-            self.load(fitting, rank, lambda *_: None, None, prompt_tokens=0)
+            lease = self.begin_load(fitting, rank, 0, is_use=False)
+            copy_windows(lease, self.arena.bytes, lambda *_: None, None)
         return self.match([prefix])[0]
 
     def retain(self, prefix: Prefix, seconds: float) -> int:

@@ -76,7 +76,8 @@ class Index:
     ) -> Future[Miss | None]:
         """Count a request in the metrics, in the background. The future says why it missed.
 
-        It gives None if the store keeps no metrics, as one from `radixkv.open` does not.
+        It gives None if the store keeps no metrics, as one from `radixkv.open` does not, or if
+        reports come faster than it takes them.
         """
         prefix = self._prefix(tokens, salt, adapter)
         if _checked(outcome).hit.tokens < len(tokens):  # Then it had to compute the last token.
@@ -100,9 +101,7 @@ class Index:
         return self._report(Request(prefix, prompt_tokens, _checked(outcome)))
 
     def _report(self, request: Request) -> Future[Miss | None]:
-        return self._calls.start(
-            self._calls.reports, lambda _: self._backend.report(request)
-        ).future
+        return self._calls.start_report(lambda: self._backend.report(request))
 
     def _hit(self, depths: Depths) -> Hit:
         blocks = {"host": depths.in_host, "disk": depths.stored - depths.in_host}

@@ -30,16 +30,20 @@ def open(
     disk_path: str | os.PathLike[str] | None = None,
     disk_size: Size | None = None,
     *,
+    policy: str = "adaptive",
     ttl: float | str | None = None,
     salt_quota: float | str | None = None,
+    disk_write_budget: Size | None = None,
 ) -> "Store":
     """Open a store in this process. `StoreSettings` says what each argument means."""
     settings = StoreSettings.parse(
         host_size=host_size,
         disk_path=disk_path,
         disk_size=disk_size,
+        policy=policy,
         ttl=ttl,
         salt_quota=salt_quota,
+        disk_write_budget=disk_write_budget,
     )
     return Store(Driver(settings))
 

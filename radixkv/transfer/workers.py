@@ -15,12 +15,17 @@ class Workers:
     def __init__(self, count: int, name: str) -> None:
         self.count = count
         self._tasks: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        self._running: set[int] = set()
         self._threads = [
             threading.Thread(target=self._work, name=f"radixkv-{name}", daemon=True)
             for _ in range(count)
         ]
         for thread in self._threads:
             thread.start()
+
+    @property
+    def busy(self) -> int:
+        return len(self._running)
 
     def is_current(self) -> bool:
         return threading.current_thread() in self._threads
@@ -37,7 +42,9 @@ class Workers:
 
     def _work(self) -> None:
         while item := self._tasks.get():
+            self._running.add(threading.get_ident())
             _run(*item)
+            self._running.remove(threading.get_ident())
             del item  # An idle thread must not keep an engine's pages alive.
 
 

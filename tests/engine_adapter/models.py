@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import torch
 import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 VOCABULARY = 211
 WINDOW = 11
@@ -85,3 +86,22 @@ def assert_matches(model, tokens, result, tolerance=2e-4):
             found = torch.tensor(list(token.top_logprobs.values()))
             wanted = expected[list(token.top_logprobs)]
             torch.testing.assert_close(found, wanted, atol=tolerance, rtol=0)
+
+
+TEMPLATE = (
+    "{% for m in messages %}"
+    "{% if m.role == 'system' and not loop.first %}{{ raise_exception('system goes first') }}"
+    "{% endif %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
+)
+
+
+def save_byte_model(folder):
+    """A random Llama whose tokens are single bytes, so that it keeps splitting characters."""
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: n for n, letter in enumerate(letters)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, chat_template=TEMPLATE
+    ).save_pretrained(folder)
+    return save_model(folder, vocab_size=256, max_position_embeddings=16_384)

@@ -1,11 +1,9 @@
-from collections import OrderedDict
-from itertools import takewhile
-
 import numpy as np
 import pytest
 
 from radixkv.insight import curve
 from tests.insight.traffic import IDENTITY, Traffic, text
+from tests.workloads import reference_lru
 
 
 def chats(count):
@@ -20,15 +18,7 @@ def chats(count):
 
 
 def exact_lru(prompts, capacity):
-    cache, hits = OrderedDict(), 0
-    for blocks in prompts:
-        hits += sum(1 for _ in takewhile(cache.__contains__, blocks))
-        for block in reversed(blocks):
-            cache[block] = None
-            cache.move_to_end(block)
-        while len(cache) > capacity:
-            cache.popitem(last=False)
-    return hits * 16
+    return 16 * reference_lru(prompts, capacity)
 
 
 def rate_at(points, size):

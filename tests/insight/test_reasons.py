@@ -1,11 +1,13 @@
 """Each reason, brought about in a real sidecar and read from its metrics."""
 
+import threading
 import time
 
 import pytest
 
 from radixkv import Hit, Miss, Outcome
-from radixkv.tiers import machine
+from radixkv.insight.explainer import Explainer
+from radixkv.tiers import calls, machine
 from radixkv.tiers.disk.tier import DiskTier
 from tests.helpers import BLOCK, Engine, prompt, wait_until
 from tests.web import fetch, metric
@@ -34,7 +36,7 @@ def test_a_load_counts_once_and_a_lookup_or_prefetch_not_at_all(watched):
     assert metric(store.url, "requests_total") == 2
     store.flush()
     moved = metric(store.url, "transfer_bytes_total")
-    assert moved["save host"] == moved["write disk"] == 20 * BLOCK
+    assert moved == {"save host": 20 * BLOCK, "write disk": 20 * BLOCK, "load host": 15 * BLOCK}
     assert metric(store.url, "used_bytes") == {"host": 20 * BLOCK, "disk": 20 * BLOCK}
 
 
@@ -135,6 +137,26 @@ def test_rewritten_by_tokens_but_never_by_hashes(watched):
     assert sum(engine.cache.get([*keys, b"x" * 16], range(61))) == 50
     wait_until(lambda: metric(store.url, "requests_total") == 2)
     assert misses(store) == {"rewritten": 191, "new": 5, "evicted": 40}
+
+
+def test_reports_that_pile_up_or_fail_cost_no_call(watched, monkeypatch):
+    def stuck_then_broken(*_):
+        released.wait()
+        raise RuntimeError
+
+    released = threading.Event()
+    monkeypatch.setattr(calls, "MAX_OPEN_CALLS", 8)
+    monkeypatch.setattr(calls, "MAX_OPEN_REPORTS", 4)
+    engine = Engine(store := watched())
+    with monkeypatch.context() as patch:
+        patch.setattr(Explainer, "explain", stuck_then_broken)
+        reports = [engine.cache.report(TOKENS, Outcome(Hit())) for _ in range(20)]
+        assert engine.save(TOKENS) == 20
+        released.set()
+        assert sum(report.result() is None for report in reports) == 16
+    engine.load(TOKENS)
+    assert metric(store.url, "requests_total") == 1
+    assert metric(store.url, "dropped_events_total") == 4
 
 
 @pytest.mark.parametrize(

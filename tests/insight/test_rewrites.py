@@ -60,6 +60,17 @@ def test_a_turn_that_quotes_its_own_chat_or_another_is_new(traffic):
     assert traffic.ask(other + DOCUMENT, hit=800).reason == "new"
 
 
+@pytest.mark.parametrize(("profile", "shared"), [(150, 0), (5, 200)])
+def test_a_timestamp_after_each_user_s_own_profile(traffic, profile, shared):
+    for turn in range(3):
+        for user in range(8):
+            head = SYSTEM + text(10 + user, profile + 3 * user) + text(3, shared)
+            tokens = [*head, turn, *DOCUMENT, *text(100 + 10 * turn + user, 20)]
+            miss = traffic.ask(tokens, hit=len(head) // 16 * 16 if turn else 0)
+            assert not turn or (miss.reason, miss.rewritten_at) == ("rewritten", len(head))
+            traffic.save(tokens)
+
+
 def test_tenants_are_never_compared(traffic):
     traffic.save([1, *DOCUMENT], "a")
     for tokens in ([1, *DOCUMENT], [2, *DOCUMENT]):
@@ -74,6 +85,8 @@ def test_a_request_is_not_explained_by_its_own_save(traffic):
     traffic.save([2, *DOCUMENT])
     assert traffic.ask(SYSTEM, age_s=0.5).reason == "new"
     assert traffic.ask([2, *DOCUMENT], age_s=0.5).reason == "rewritten"
+    traffic.ask(text(9, 50))  # Another engine's, looked up later and reported sooner.
+    assert traffic.ask(SYSTEM, age_s=0.5).reason == "new"
 
 
 def test_a_clear_forgets_the_tokens(traffic):

@@ -1,31 +1,8 @@
 import openai
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 from radixkv.serving.server import Server
 from radixkv.serving.settings import ServeSettings
-from tests.engine_adapter.models import save_model
-
-TEMPLATE = (
-    "{% for m in messages %}"
-    "{% if m.role == 'system' and not loop.first %}{{ raise_exception('system goes first') }}"
-    "{% endif %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
-)
-
-
-@pytest.fixture(scope="session")
-def byte_model(tmp_path_factory):
-    """A random Llama whose tokens are single bytes, so that it keeps splitting characters."""
-    folder = tmp_path_factory.mktemp("bytes")
-    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({letter: n for n, letter in enumerate(letters)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=TEMPLATE).save_pretrained(
-        folder
-    )
-    return save_model(folder, vocab_size=256, max_position_embeddings=16_384)
 
 
 @pytest.fixture

@@ -75,8 +75,8 @@ def test_a_sidecar_sees_device_hits_and_its_absence_is_a_reason(
     sidecar.kill()
     reply = chat(second.client, extra={"cache_salt": "cold"})
     assert reply.choices[0].message.content == expected
-    assert reply.usage.radixkv["miss_tokens"] == {"unavailable": reply.usage.prompt_tokens}
-    assert metric(second.url, "miss_tokens_total")["unavailable"] == reply.usage.prompt_tokens
+    assert reply.usage.radixkv["miss_tokens"] == {"unavailable": 192, "new": 2}
+    assert metric(second.url, "miss_tokens_total")["unavailable"] == 192
     assert metric(second.url, "store_up") == 0
     assert fetch(f"{second.url}/dashboard/data").json()["health"]["status"] == "degraded"
 

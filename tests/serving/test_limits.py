@@ -29,7 +29,8 @@ BAD_CHATS = [
     ({"messages": [USER | {"content": None}]}, "messages[0].content"),
     ({"messages": [USER, USER | {"role": "system"}]}, "system goes first"),
     ({"messages": [USER | {"content": "\ud800"}]}, "surrogate"),
-    ({"messages": [USER | {"content": "x" * 20_000}]}, "past the context length of 16384"),
+    ({"messages": [USER | {"content": "x" * 20_000}]}, "past the usable context length of 2048"),
+    ({"messages": [USER | {"content": [1] * 100_000}]}, "messages[0].content[0]"),
     ({"max_tokens": 0}, "max_tokens"),
     ({"max_tokens": 16_000}, "device_size holds only"),
     ({"n": True}, "n: "),
@@ -49,6 +50,7 @@ BAD_BODIES = [
     (b'{"model": "\xff"}', 400, "parsing the body"),
     (b'{"n": ' + b"9" * 5000 + b"}", 400, "parsing the body"),
     (b'{"metadata": ' + b"[" * 100_000, 400, "limit of 32 levels"),
+    (b'{"messages": [' + b"{}," * 100_000, 400, "limit of 65536 objects"),
     (b" " * (2 * gate.MAX_BODY_BYTES), 413, "limit of 8 MiB"),
 ]
 
@@ -110,6 +112,29 @@ def test_a_body_that_never_arrives_gives_up_its_place(serve, monkeypatch):
     with post_and_wait(server, {}, length=100) as connection:
         assert b" 408 " in connection.recv(4096)
     assert chat(server.client).choices
+
+
+def test_a_client_that_stops_reading_gives_up_its_places(serve, monkeypatch):
+    monkeypatch.setattr(gate, "SEND_DEADLINE_S", 0.2)
+    server = serve(max_requests=25)
+    verbose = {"prompt": [5], "n": 25, "logprobs": 20, "max_tokens": 16_000, "ignore_eos": True}
+    with post_and_wait(server, verbose | {"stream": True}):
+        wait_until(lambda: metric(server.url, "requests_total"))
+        wait_until(lambda: fetch(f"{server.url}/v1/chat/completions", CHAT).status == 200, 120)
+
+
+def test_a_request_given_up_before_its_first_token_is_not_counted(server):
+    with post_and_wait(server, {"prompt": [5] * 16_000}):
+        wait_until(lambda: server.decoder.device_stats().stored_blocks)
+    wait_until(lambda: not server.decoder.device_stats().reserved_bytes)
+    assert chat(server.client).choices
+    assert metric(server.url, "requests_total") == 1
+
+
+def test_another_site_s_page_is_refused(server):
+    assert chat(server.client, extra_headers={"Origin": server.url}).choices
+    with pytest.raises(openai.PermissionDeniedError):
+        chat(server.client, extra_headers={"Origin": "https://example.org"})
 
 
 def test_a_decoder_that_has_stopped_fails_streams_and_health(server):

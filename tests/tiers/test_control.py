@@ -253,3 +253,15 @@ def test_a_stalled_load_does_not_hold_up_others(open_store, monkeypatch, pinned)
 
     monkeypatch.setattr(stalled.cache._pages, "write", meanwhile)
     assert stalled.load(TOKENS) == {pinned: 8}
+
+
+def test_a_write_budget_bounds_the_disk_and_leaves_ram_serving(open_store):
+    ten_minutes = 30 * BLOCK
+    engine = Engine(store := open_store(disk_write_budget=ten_minutes * 144))
+    for seed in range(5):
+        assert engine.save(prompt(seed, 20)) == 20
+    store.flush()
+    assert engine.load(prompt(4, 20)) == {"host": 20}
+    stats = store.stats()
+    assert ten_minutes - BLOCK <= stats.disk.used_bytes <= ten_minutes + BLOCK
+    assert (stats.faults.unaffordable_writes >= 4, stats.faults.dropped_writes) == (True, 0)

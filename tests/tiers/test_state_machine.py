@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from radixkv.core.namespace import Namespace, block_digest
+from radixkv.core.settings import POLICIES, Rules
 from radixkv.core.slots import DISK_SLOT
 from radixkv.tiers.state import ledger as ledger_module
 from radixkv.tiers.state import load as load_module
@@ -52,8 +53,12 @@ class Simulation:
         self.ledger = Ledger(
             self.random.choice([3, 8, 30]) * UNIT,
             self.random.choice([8, 90]) * UNIT,
-            ttl_s=self.random.choice([None, 1e-7]),
-            salt_quota=self.random.choice([None, None, 0.7]),
+            Rules(
+                policy=self.random.choice(POLICIES),
+                ttl=self.random.choice([None, 1e-7]),
+                salt_quota=self.random.choice([None, None, 0.7]),
+                disk_write_budget=self.random.choice([None, None, 10**14]),
+            ),
         )
         self.writes = WriteQueue(self.ledger)
         self.host, self.disk = Medium(), Medium()

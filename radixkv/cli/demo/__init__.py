@@ -4,7 +4,7 @@ import argparse
 import unicodedata
 from pathlib import Path
 
-from radixkv.cli.text_file import read_text
+from radixkv.core.text_file import read_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_DOCUMENT = Path(__file__).with_name("handbook.txt")

@@ -40,7 +40,7 @@ def load_checkpoint(
     target = _choose_device(device)
     weights_dtype, began_ns = _choose_dtype(dtype, target), time.time_ns()
     config = load_config(name)
-    with _loading(name):
+    with loading(name):
         folder = _folder_of(name)
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             name,
@@ -62,7 +62,7 @@ def load_checkpoint(
 
 def load_config(name: str) -> transformers.PreTrainedConfig:
     """Refuses a model that cannot be served, before any of its weights are fetched."""
-    with _loading(name):
+    with loading(name):
         config: transformers.PreTrainedConfig = transformers.AutoConfig.from_pretrained(
             name, trust_remote_code=False
         )
@@ -72,7 +72,7 @@ def load_config(name: str) -> transformers.PreTrainedConfig:
 
 
 def load_tokenizer(name: str) -> transformers.PreTrainedTokenizerBase | None:
-    with _loading(name):
+    with loading(name):
         # Given no files, transformers makes up an empty tokenizer.
         if not any(_find(name, file) for file in _TOKENIZER_FILES):
             return None
@@ -86,7 +86,7 @@ def _take_weights(model: torch.nn.Module, device: torch.device) -> None:
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def loading(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The libraries underneath have many kinds.

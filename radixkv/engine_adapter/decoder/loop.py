@@ -106,7 +106,6 @@ class Loop:
 
     def _fail(self, request: Request, error: Exception) -> None:
         self._scheduler.remove(request)
-        self._transfers.report(request)
         request.generation.publish(None, error)
 
     def _unfinished(self) -> list[Request]:

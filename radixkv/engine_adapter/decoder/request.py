@@ -28,6 +28,7 @@ class Request:
     prefill_s: float = 0.0
     looked_up_at: float = 0.0
     found_tokens: int = 0
+    declined: bool = False
     reused_blocks: dict[str, int] = field(default_factory=dict)
     """By tier, at its latest admission."""
     outcome: Outcome | None = None
@@ -46,7 +47,7 @@ class Request:
     def start_running(self) -> None:
         if self.outcome is None:
             hit = Hit.of_blocks(self.reused_blocks, self.table.block_tokens)
-            self.outcome = Outcome(hit, self.found_tokens, looked_up_at=self.looked_up_at)
+            self.outcome = Outcome(hit, self.found_tokens, self.declined, self.looked_up_at)
 
     def extend(self, logits: torch.Tensor) -> tuple[Token, FinishReason | None]:
         """Choose the next token, and say whether it is the last."""

@@ -26,7 +26,6 @@ class Scheduler:
     def plan(self) -> list[Chunk]:
         for request in [r for r in (*self.running, *self.waiting) if r.generation.cancelled]:
             self.remove(request)
-            self._transfers.report(request)
             request.finish("cancelled")
         for request in self._transfers.poll():
             request.may_load = False

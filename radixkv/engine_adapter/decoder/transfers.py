@@ -12,6 +12,7 @@ from radixkv.core.arguments import TOKEN_DTYPE
 from radixkv.core.hit import Hit
 from radixkv.engine_adapter.decoder.device_tier import DeviceTier
 from radixkv.engine_adapter.decoder.request import Request
+from radixkv.engine_adapter.load_or_compute import LoadOrCompute
 from radixkv.tiers.cache import Cache
 from radixkv.tiers.calls import Transfer
 
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 class _Load(NamedTuple):
     transfer: Transfer[Hit]
     late_at: float
+    expected: Hit
 
 
 class _Hold(NamedTuple):
@@ -41,6 +43,7 @@ class Transfers:
     def __init__(self, cache: Cache | None, device: DeviceTier, wake: Callable[[], None]) -> None:
         self.loads: dict[Request, _Load] = {}
         self._cache, self._device, self._wake = cache, device, wake
+        self._speeds = LoadOrCompute()
         self._holds: list[_Hold] = []
         self._last_warning = ""
 
@@ -56,7 +59,10 @@ class Transfers:
             return
         tokens = np.frombuffer(table.key(table.reusable), TOKEN_DTYPE)
         try:
-            stored = request.found_tokens = self._cache.lookup(tokens, **labels).tokens
+            found, on_device = self._cache.lookup(tokens, **labels), table.computed
+            wanted = self._speeds.worth_loading(found.after(on_device))
+            stored = on_device + wanted.tokens
+            request.found_tokens, request.declined = found.tokens, stored < found.tokens
             blocks = table.blocks[table.shared : stored // table.block_tokens]
             if not blocks:
                 return
@@ -67,7 +73,7 @@ class Transfers:
         allowed_s = (
             LOAD_GRACE_S + len(blocks) * table.namespace.block_bytes / SLOWEST_LOAD_BYTES_PER_S
         )
-        self.loads[request] = _Load(transfer, time.monotonic() + allowed_s)
+        self.loads[request] = _Load(transfer, time.monotonic() + allowed_s, wanted)
         transfer.future.add_done_callback(lambda _: self._wake())
 
     def start_save(self, request: Request) -> None:
@@ -88,13 +94,15 @@ class Transfers:
         transfer.future.add_done_callback(lambda _: self._wake())
 
     def report(self, request: Request) -> None:
-        """Tell the store how a request fared, once, and only if it has run."""
+        """Tell the store how a request fared, once it has its first token."""
         if self._cache is None or request.outcome is None or not request.unreported:
             return
         request.unreported = False
-        outcome, seconds = request.outcome, request.first_token_s
-        if seconds is not None:
-            outcome = replace(outcome, first_token_s=seconds, prefill_s=request.prefill_s)
+        computed = len(request.prompt) - request.outcome.hit.tokens
+        self._speeds.note_prefill(computed, request.prefill_s)
+        outcome = replace(
+            request.outcome, first_token_s=request.first_token_s, prefill_s=request.prefill_s
+        )
         try:
             request.generation.miss = self._cache.report(
                 request.prompt, outcome, **request.options.labels
@@ -109,13 +117,17 @@ class Transfers:
             self._outcome(hold.transfer)
             hold.release()
         for request in [r for r, load in self.loads.items() if load.transfer.future.done()]:
-            hit, table = self._outcome(self.loads.pop(request).transfer) or Hit(), request.table
+            transfer, table = self.loads.pop(request).transfer, request.table
+            hit = self._outcome(transfer) or Hit()
+            self._speeds.note_load(hit, transfer.seconds)
             request.reused_blocks |= {t: n // table.block_tokens for t, n in hit.by_tier.items()}
             table.computed += hit.tokens
             self._device.commit(table)
         now = time.monotonic()
         if late := [request for request, load in self.loads.items() if load.late_at < now]:
             self._warn(TimeoutError("a load is late"))
+        for request in late:
+            self._speeds.note_load(self.loads[request].expected, now - request.looked_up_at)
         return late
 
     def abandon_load(self, request: Request) -> None:

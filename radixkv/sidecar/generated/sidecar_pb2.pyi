@@ -217,20 +217,22 @@ class TierStats(_message.Message):
     def __init__(self, capacity_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., stored_blocks: _Optional[int] = ..., evicted_blocks: _Optional[int] = ..., expired_blocks: _Optional[int] = ...) -> None: ...
 
 class Faults(_message.Message):
-    __slots__ = ("damaged_blocks", "dropped_loads", "dropped_saves", "dropped_writes", "write_errors", "timeouts")
+    __slots__ = ("damaged_blocks", "dropped_loads", "dropped_saves", "dropped_writes", "write_errors", "timeouts", "unaffordable_writes")
     DAMAGED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     DROPPED_LOADS_FIELD_NUMBER: _ClassVar[int]
     DROPPED_SAVES_FIELD_NUMBER: _ClassVar[int]
     DROPPED_WRITES_FIELD_NUMBER: _ClassVar[int]
     WRITE_ERRORS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUTS_FIELD_NUMBER: _ClassVar[int]
+    UNAFFORDABLE_WRITES_FIELD_NUMBER: _ClassVar[int]
     damaged_blocks: int
     dropped_loads: int
     dropped_saves: int
     dropped_writes: int
     write_errors: int
     timeouts: int
-    def __init__(self, damaged_blocks: _Optional[int] = ..., dropped_loads: _Optional[int] = ..., dropped_saves: _Optional[int] = ..., dropped_writes: _Optional[int] = ..., write_errors: _Optional[int] = ..., timeouts: _Optional[int] = ...) -> None: ...
+    unaffordable_writes: int
+    def __init__(self, damaged_blocks: _Optional[int] = ..., dropped_loads: _Optional[int] = ..., dropped_saves: _Optional[int] = ..., dropped_writes: _Optional[int] = ..., write_errors: _Optional[int] = ..., timeouts: _Optional[int] = ..., unaffordable_writes: _Optional[int] = ...) -> None: ...
 
 class StatsReply(_message.Message):
     __slots__ = ("host", "disk", "pins", "faults", "disk_problem")

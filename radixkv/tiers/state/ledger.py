@@ -7,11 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from radixkv.core.namespace import Namespace
+from radixkv.core.settings import Rules
 from radixkv.core.slots import DISK_SLOT, Offsets, offsets_of
 from radixkv.core.stats import Faults, TierStats
-from radixkv.radix.eviction import BySalt, EvictionOrder, LeastRecentlyUsed
-from radixkv.radix.node import Pin, Run
+from radixkv.radix.eviction import BySalt, EvictionOrder, LeastPromising, LeastRecentlyUsed
+from radixkv.radix.node import Marks, Pin, Run
 from radixkv.radix.tree import PrefixTree, Tier
+from radixkv.radix.uses import Uses
 from radixkv.tiers.state.allocator import Allocator
 from radixkv.tiers.state.vacancy import blocks_in_the_way
 
@@ -43,16 +45,18 @@ class Recovered(NamedTuple):
 
 
 class Ledger:
-    def __init__(
-        self,
-        host_bytes: int,
-        disk_bytes: int,
-        ttl_s: float | None = None,
-        salt_quota: float | None = None,
-    ) -> None:
-        def order() -> EvictionOrder:
-            return BySalt(LeastRecentlyUsed) if salt_quota else LeastRecentlyUsed()
+    def __init__(self, host_bytes: int, disk_bytes: int, rules: Rules) -> None:
+        def policy() -> EvictionOrder:
+            if self.uses is None or rules.policy == "lru":
+                return LeastRecentlyUsed()
+            return LeastPromising(self.uses.model, lambda: self.tree.clock)
 
+        def order() -> EvictionOrder:
+            return BySalt(policy) if rules.salt_quota else policy()
+
+        self.rules = rules
+        learns = rules.policy == "adaptive" or rules.disk_write_budget
+        self.uses = Uses(host_bytes + disk_bytes) if learns else None
         self.tree = PrefixTree([Tier(np.int64, order()), Tier(DISK_SLOT, order())])
         self.allocators = (Allocator(host_bytes), Allocator(disk_bytes))
         self.tiers = (TierStats(host_bytes), TierStats(disk_bytes))
@@ -60,8 +64,8 @@ class Ledger:
         self.stale_records: list[Run] = []
         """Blocks that have left the disk. Their records go before the next write reuses a slot."""
         self.reading_bytes = 0
-        self.ttl_ns = int(ttl_s * 1e9) if ttl_s else None
-        self._salt_quota = salt_quota
+        self.ttl_ns = int(rules.ttl * 1e9) if rules.ttl else None
+        self._salt_quota = rules.salt_quota
         self._salt_bytes: tuple[Counter[bytes], ...] = (Counter(), Counter())
         self._quarantine: list[tuple[int, list[Run], list[Pin]]] = []
 
@@ -84,6 +88,12 @@ class Ledger:
             stops.append(starts[-1] + run.namespace.slot_bytes)
         if starts:
             self.allocators[DISK].occupy(np.concatenate(starts), np.concatenate(stops))
+
+    def note_use(
+        self, namespace: Namespace, key: bytes, needed_from: int, *, is_load: bool
+    ) -> Marks:
+        """See `Uses.note`."""
+        return self.uses.note(namespace, key, needed_from, is_load=is_load) if self.uses else ()
 
     def allowance(self, tier: int) -> int:
         """The most that one salt may have in `tier`."""

@@ -36,8 +36,16 @@ class Load:
     """
 
     def __init__(
-        self, ledger: Ledger, namespace: Namespace, key: bytes, start: int, *, use_disk: bool = True
+        self,
+        ledger: Ledger,
+        namespace: Namespace,
+        key: bytes,
+        start: int,
+        *,
+        use_disk: bool = True,
+        is_use: bool = True,
     ) -> None:
+        """Without `is_use`, as for a prefetch, the policy does not take it for a reuse."""
         self.done = self._closed = self._revoked = False
         self.new_reads: list[Read] = []
         """For the driver to take and start. It reports each one's end to `complete`."""
@@ -46,6 +54,8 @@ class Load:
         self._ledger, self.namespace, self._key = ledger, namespace, key
         self._use_disk = use_disk and ledger.fits(HOST, namespace, 1)
         self._position = start
+        needed_from = start if is_use else namespace.blocks(key)
+        self._marks = ledger.note_use(namespace, key, needed_from, is_load=True)
         self._unread: Run | None = None
         self._reads: deque[Read] = deque()
         self._lent: list[Read] = []
@@ -98,7 +108,7 @@ class Load:
     def _plan(self) -> Window | None:
         """Match and pin in one step. Return what the host tier has, if anything."""
         tree, namespace, key = self._ledger.tree, self.namespace, self._key
-        tree.touch(namespace, key)
+        tree.touch(namespace, key, marks=self._marks)
         self._host_pin = tree.pin(namespace, key, HOST)
         resident = tree.slots(namespace, key, HOST, self._position)
         first = self._position + len(resident)

@@ -30,6 +30,8 @@ class Save:
         self._ledger, self._writes = ledger, writes
         self.namespace, self._key, self._start = namespace, key, start
         self._use_disk = use_disk
+        at_hand = max(start, *ledger.tree.match(namespace, key))
+        self._marks = ledger.note_use(namespace, key, at_hand, is_load=False)
         self._window: Run | None = None
         self._pin: Pin | None = None
         """Held while the window is bound for the host tier. Without it, the window is staged."""
@@ -40,7 +42,7 @@ class Save:
         if self.done:
             return None
         self._commit()
-        self._ledger.tree.touch(self.namespace, self._key)
+        self._ledger.tree.touch(self.namespace, self._key, marks=self._marks)
         in_host, on_disk = self._depths()
         first = max(in_host, on_disk)
         job = self._last_job

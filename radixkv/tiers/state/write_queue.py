@@ -8,6 +8,7 @@ from radixkv.core.namespace import Namespace
 from radixkv.core.slots import Offsets
 from radixkv.radix.node import Pin, Run, Slots
 from radixkv.tiers.state.ledger import DISK, HOST, WINDOW_BLOCKS, Ledger
+from radixkv.tiers.state.write_budget import WriteBudget
 
 UNWRITTEN_SHARE = 0.5
 """How much of the host tier may be new blocks waiting for the disk."""
@@ -67,6 +68,9 @@ class WriteQueue:
         self.fault: str | None = None
         self.in_flight: Write | Sync | None = None
         self._ledger = ledger
+        self._budget = None
+        if ledger.uses and (bytes_per_day := ledger.rules.disk_write_budget):
+            self._budget = WriteBudget(bytes_per_day, ledger.tree, ledger.uses.model)
         self._queue: deque[Job | Sync] = deque()
         self._queued_bytes = 0
         self._unwritten_bytes = 0
@@ -194,6 +198,11 @@ class WriteQueue:
             return False
 
         count = min(len(sources), max(1, WRITE_BYTES // namespace.slot_bytes), WINDOW_BLOCKS)
+        if self._budget and not (
+            count := self._budget.affordable(namespace, job.key, start, count)
+        ):
+            ledger.faults.unaffordable_writes += 1
+            return False
         self._write_pins = [tree.pin(namespace, job.key, DISK)]
         targets = ledger.reserve(DISK, namespace, count)
         if not len(targets):
@@ -202,6 +211,8 @@ class WriteQueue:
             ledger.faults.dropped_writes += 1
             return False
 
+        if self._budget:
+            self._budget.spend(len(targets) * namespace.slot_bytes)
         key = namespace.head(job.key, start + len(targets))
         if staged is None:
             self._write_pins.append(tree.pin(namespace, key, HOST))

@@ -2,7 +2,7 @@ import gzip
 
 import pytest
 
-from radixkv.cli.text_file import read_text
+from radixkv.core.text_file import read_text
 
 TEXT = "Café rules\n\n  1. Be kind."
 
@@ -30,7 +30,7 @@ def test_the_same_text_however_it_was_saved(tmp_path, data):
         (b"one\ncaf\xe9", "line 2, is not valid UTF-8"),
         ("text".encode("utf-16-le"), "NUL bytes"),
         (gzip.compress(b"text", mtime=0)[:-6], "cannot read"),
-        (gzip.compress(bytes(17 << 20), mtime=0), "over 16 MiB"),
+        (gzip.compress(b"x" * (17 << 20), mtime=0), "over 16 MiB"),
     ],
     ids=range(6),
 )

@@ -1,0 +1,53 @@
+"""What a replay needs of a model, without its weights: the size of its KV, and its prompts."""
+
+from functools import cached_property
+from typing import Any
+
+import transformers
+
+from radixkv.core.errors import ModelError
+from radixkv.engine_adapter.decoder.checkpoint import load_tokenizer, loading
+from radixkv.engine_adapter.decoder.families import kv_shape
+
+KV_ELEMENT_BYTES = 2
+"""Engines keep KV in 16 bits on a GPU, whatever the checkpoint's dtype."""
+
+
+class ModelFacts:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        with loading(name):
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            shape = kv_shape(config.get_text_config())
+        self.token_bytes = shape.layers * shape.heads * shape.width * KV_ELEMENT_BYTES
+
+    def chat_prompt(self, request: dict[str, Any]) -> list[int]:
+        """The tokens of an OpenAI chat request, its tools included."""
+        tokenizer = self._tokenizer
+        try:
+            text = tokenizer.apply_chat_template(
+                list(map(_for_template, request["messages"])),
+                tools=request.get("tools") or None,
+                add_generation_prompt=True,
+                tokenize=False,
+            )
+            return list(tokenizer.encode(str(text), add_special_tokens=False, verbose=False))
+        except Exception as error:  # A template can fail in any way on what it does not expect.
+            raise ValueError(f"its messages do not fit the chat template: {error}") from None
+
+    @cached_property
+    def _tokenizer(self) -> transformers.PreTrainedTokenizerBase:
+        tokenizer = load_tokenizer(self._name)
+        if tokenizer is None or not tokenizer.chat_template:
+            raise ModelError(f"{self._name!r} has no chat template")
+        return tokenizer
+
+
+def _for_template(message: dict[str, Any]) -> dict[str, Any]:
+    content = message.get("content") or ""
+    if isinstance(content, list):
+        if others := {part["type"] for part in content} - {"text"}:
+            raise ValueError(f"only text can be tokenized, not {min(others)}")
+        content = "\n".join(part["text"] for part in content)
+    role = "system" if message["role"] == "developer" else message["role"]
+    return message | {"role": role, "content": content}

@@ -1,0 +1,1 @@
+"""Runs a trace through the store's own state machine, without payloads."""

@@ -1,0 +1,68 @@
+"""A trace, kept in a temporary file so that it can be replayed many times in little memory."""
+
+import os
+import struct
+from array import array
+from collections.abc import Iterator
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from radixkv.core.namespace import Identity, Prefix, Scope
+
+HASH_BYTES = 8
+TOKEN_BYTES = 16
+"""The room that a token takes in a replay. Any size would do, since no payload exists."""
+
+_HEADER = struct.Struct("<dQII")
+
+
+class Prompt(NamedTuple):
+    time_s: float
+    tokens: int
+    prefix: Prefix
+
+
+def scope_of(block_tokens: int, salt: str | None = None, *, by_hash: bool = True) -> Scope:
+    identity = Identity("trace", "", "", block_tokens * TOKEN_BYTES, block_tokens)
+    scope = identity.scope(salt, None, HASH_BYTES if by_hash else 0)
+    # Ids need not be chained, so they match only by their path from the root.
+    return scope._replace(namespaces=(scope.namespaces[0]._replace(by_key=False),))
+
+
+class Trace:
+    """Its sources are interleaved by time, and each keeps its own order."""
+
+    def __init__(self, spool: IO[bytes]) -> None:
+        self.prompt_tokens = 0
+        self.scopes: dict[Scope, int] = {}
+        self._spool, self._size_bytes = spool, 0
+        self._offsets, self._times_s = array("q"), array("d")
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    @property
+    def duration_s(self) -> float:
+        return max(self._times_s) - min(self._times_s)
+
+    def add(self, source: Iterator[Prompt]) -> None:
+        latest_s = -np.inf
+        for time_s, tokens, (scope, key, _) in source:
+            latest_s = max(latest_s, time_s)
+            number = self.scopes.setdefault(scope, len(self.scopes))
+            self._offsets.append(self._size_bytes)
+            self._times_s.append(latest_s)
+            self._size_bytes += self._spool.write(_HEADER.pack(latest_s, tokens, number, len(key)))
+            self._size_bytes += self._spool.write(key)
+            self.prompt_tokens += tokens
+        self._spool.flush()
+
+    def __iter__(self) -> Iterator[Prompt]:
+        """Times count from the first prompt's."""
+        scopes, file, began_s = list(self.scopes), self._spool.fileno(), min(self._times_s)
+        for index in np.argsort(self._times_s, kind="stable"):
+            at = self._offsets[index]
+            time_s, tokens, number, size = _HEADER.unpack(os.pread(file, _HEADER.size, at))
+            key = os.pread(file, size, at + _HEADER.size)
+            yield Prompt(time_s - began_s, tokens, Prefix(scopes[number], key))

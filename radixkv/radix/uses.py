@@ -1,0 +1,174 @@
+"""Remembers how prefixes were used, also after they have gone, and sorts their blocks into classes.
+
+A class has three signals: whether a run of blocks is fresh, revisited, or revisited and above a
+fork; how often its path has been revisited; and how many unseen blocks its request brought.
+"""
+
+from array import array
+from bisect import bisect_right
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from radixkv.core.namespace import Namespace
+from radixkv.radix.node import Mark
+from radixkv.radix.reuse import AGE_COUNT, AGE_EDGES, CLASS_COUNT, CLASSES, ReuseModel
+
+MAX_ENTRIES = 1 << 21
+ENTRIES_PER_RUN = 8
+FIT_EVERY_TICKS = 128
+
+CHECKPOINTS = [
+    *range(64),
+    *(
+        depth
+        for octave in range(6, 25)
+        for depth in range(1 << octave, 2 << octave, 1 << octave - 5)
+    ),
+]
+"""The depths at which a prefix is remembered. They thin out, so a long prompt costs little more."""
+
+_FRESH, _REVISITED, _FORKED = range(CLASSES[0])
+_SERIAL_BITS = 40
+_SERIAL_MASK = (1 << _SERIAL_BITS) - 1
+
+
+@dataclass(slots=True)
+class _Run:
+    """Blocks that one load or save used, which end at depth `stop`."""
+
+    stop: int
+    history: int
+    visits: int
+    unseen: int
+    is_leaf: bool
+    is_asked_for: bool
+    """A load has counted its reuse, so the save that follows must not."""
+
+    @property
+    def kind(self) -> int:
+        size = min(self.unseen.bit_length(), CLASSES[2] - 1)
+        return (self.history * CLASSES[1] + self.visits) * CLASSES[2] + size
+
+
+class Uses:
+    """A table leads from a prefix's hash to the latest run that covered it, in a ring of runs.
+
+    A reuse is a load, or a save of blocks that had gone and that no load asked for. Any other save
+    only carries a request on, so it makes no difference in how many pieces a prompt is saved.
+    """
+
+    def __init__(self, capacity_bytes: int) -> None:
+        self.model = ReuseModel()
+        entries = min(MAX_ENTRIES, 1 << max(capacity_bytes.bit_length() + 2, 10))
+        self._table = array("Q", [0]) * entries
+        """The top of a hash, and a run's serial number."""
+        self._ring = entries // ENTRIES_PER_RUN
+        self._born, self._waiting_bytes = array("q", [0]) * self._ring, array("f", [0]) * self._ring
+        self._stops, self._unseen = array("I", [0]) * self._ring, array("I", [0]) * self._ring
+        self._kinds, self._flags = array("B", [0]) * self._ring, array("B", [0]) * self._ring
+        self._serial = self._fitted_at = 0
+
+    def note(
+        self, namespace: Namespace, key: bytes, needed_from: int, *, is_load: bool
+    ) -> list[tuple[int, Mark]]:
+        """Record a use, and return the mark for the blocks up to each of some depths.
+
+        Blocks before `needed_from` were at hand already: the engine's, or for a save the store's.
+        """
+        model, blocks = self.model, namespace.blocks(key)
+        model.now += 1
+        depths = CHECKPOINTS[: bisect_right(CHECKPOINTS, blocks)]
+        hashes = _hashes(namespace, key, depths)
+        runs, start = [], 0
+        for stop, place in self._earlier_runs(hashes, depths):
+            run, size = self._read(place, stop), namespace.slot_bytes
+            self._waiting_bytes[place] = max(self._waiting_bytes[place] - (stop - start) * size, 0)
+            if stop > needed_from and (is_load or not run.is_asked_for):
+                reused_bytes = (stop - max(start, needed_from)) * size
+                model.count_reuse(self._kinds[place], model.now - self._born[place], reused_bytes)
+                run.history, run.unseen = max(run.history, _REVISITED), 0
+                run.visits = min(run.visits + 1, CLASSES[1] - 1)
+            run.is_asked_for = is_load
+            runs.append(run)
+            start = stop
+
+        if start < depths[-1]:
+            last = runs[-1] if runs else None
+            extends = last is not None and last.is_leaf
+            unseen = blocks - start + (last.unseen if last and extends else 0)
+            runs.append(
+                _Run(depths[-1], _FRESH, last.visits if last and extends else 0, 0, True, is_load)
+            )
+            if last is not None:
+                last.is_leaf, last.history = False, last.history if extends else _FORKED
+            for run in runs:
+                run.unseen = unseen
+        marks = self._write(runs, hashes, depths, namespace.slot_bytes)
+        if model.now - self._fitted_at >= min(FIT_EVERY_TICKS, 8 + model.now // 16):
+            self._fit()
+        return [*marks[:-1], (blocks, marks[-1][1])] if marks else []
+
+    def _earlier_runs(self, hashes: list[int], depths: list[int]) -> list[tuple[int, int]]:
+        """The depth to which each covers this prefix, and its place in the ring."""
+        table, mask, oldest = self._table, len(self._table) - 1, self._serial - self._ring
+        stops = {}
+        for at, found in enumerate(hashes, 1):
+            entry = table[found & mask]
+            if (entry ^ found) >> _SERIAL_BITS == 0 and entry:
+                stops[entry & _SERIAL_MASK] = depths[at]
+        return sorted(
+            (stop, serial % self._ring) for serial, stop in stops.items() if serial > oldest
+        )
+
+    def _read(self, place: int, stop: int) -> _Run:
+        history, visits = divmod(self._kinds[place] // CLASSES[2], CLASSES[1])
+        is_leaf, is_asked_for = divmod(self._flags[place], 2)
+        reaches_its_end = bool(is_leaf) and stop == self._stops[place]
+        return _Run(stop, history, visits, self._unseen[place], reaches_its_end, bool(is_asked_for))
+
+    def _write(
+        self, runs: list[_Run], hashes: list[int], depths: list[int], slot_bytes: int
+    ) -> list[tuple[int, Mark]]:
+        table, mask, marks, start, first = self._table, len(self._table) - 1, [], 0, 0
+        kinds = [run.kind for run in runs]
+        for run, (kind, following) in zip(runs, pairwise([*kinds, -1]), strict=True):
+            if kind == following:
+                continue
+            self._serial += 1
+            place, serial = self._serial % self._ring, self._serial
+            self._born[place], self._kinds[place] = self.model.now, kind
+            self._stops[place], self._unseen[place] = run.stop, run.unseen
+            self._flags[place] = 2 * run.is_leaf + run.is_asked_for
+            self._waiting_bytes[place] = (run.stop - start) * slot_bytes
+            last = bisect_right(depths, run.stop) - 1
+            for found in hashes[first:last]:
+                table[found & mask] = found & ~_SERIAL_MASK | serial
+            marks.append((run.stop, Mark(self.model.now, kind)))
+            start, first = run.stop, last
+        return marks
+
+    def _fit(self) -> None:
+        """A run that has not come back is still waiting, which counts against its class."""
+        now, filled = self.model.now, min(self._serial + 1, self._ring)
+        waiting = np.frombuffer(self._waiting_bytes, np.float32, filled)
+        places = np.flatnonzero(waiting > 0)
+        ages = now + 1 - np.frombuffer(self._born, np.int64)[places]
+        buckets = np.searchsorted(AGE_EDGES[1:-1], ages, "right")
+        cells = np.frombuffer(self._kinds, np.uint8)[places].astype(np.intp) * AGE_COUNT + buckets
+        totals = np.bincount(cells, waiting[places], CLASS_COUNT * AGE_COUNT)
+        self.model.fit(
+            totals.astype(np.float64).reshape(CLASS_COUNT, AGE_COUNT), now - self._fitted_at
+        )
+        self._fitted_at = now
+
+
+def _hashes(namespace: Namespace, key: bytes, depths: list[int]) -> list[int]:
+    """A collision can only misplace a block in the eviction order."""
+    width, chain = namespace.key_bytes, xxh3_64_intdigest(namespace.digest)
+    return [
+        chain := xxh3_64_intdigest(key[start * width : stop * width], chain)
+        for start, stop in pairwise(depths)
+    ]

@@ -1,0 +1,55 @@
+"""Bounds what is written to the disk in a day, and spends that on the likeliest reuses."""
+
+import numpy as np
+
+from radixkv.core.namespace import Namespace
+from radixkv.radix.reuse import CLASS_COUNT, ReuseModel
+from radixkv.radix.tree import PrefixTree
+
+DAY_NS = 86_400 * 10**9
+BURST_NS = 600 * 10**9
+KEPT_WEIGHT = 0.999
+"""Of the blocks offered earlier, at each write."""
+
+
+class WriteBudget:
+    """A bucket that fills at the budget's rate, and holds ten minutes of it.
+
+    While it is a third full, only the likeliest third of the blocks on offer are written, and so
+    on. So it settles at the share that it can afford, with no threshold to tune.
+    """
+
+    def __init__(self, bytes_per_day: int, tree: PrefixTree, model: ReuseModel) -> None:
+        self._bytes_per_ns = bytes_per_day / DAY_NS
+        self._tree, self._model = tree, model
+        self._size_bytes = BURST_NS * self._bytes_per_ns
+        self._level_bytes, self._filled_at = 0.0, 0
+        self._offered_bytes = np.zeros(CLASS_COUNT)
+
+    def affordable(self, namespace: Namespace, key: bytes, start: int, most: int) -> int:
+        """How many of the blocks of `key` from `start` on to write now, up to `most`."""
+        size, now = namespace.slot_bytes, self._tree.clock
+        self._size_bytes = max(self._size_bytes, size)
+        earned = (now - self._filled_at) * self._bytes_per_ns
+        self._level_bytes, self._filled_at = min(self._level_bytes + earned, self._size_bytes), now
+
+        # Staged blocks are not in the tree yet, and go by the last that are.
+        runs = [(stop, node.mark.kind) for stop, node in self._tree.path(namespace, key)]
+        runs.append((namespace.blocks(key), runs[-1][1] if runs else 0))
+        self._offered_bytes *= KEPT_WEIGHT
+        depth = worthy = start
+        for stop, kind in runs:
+            if stop > depth:
+                self._offered_bytes[kind] += (stop - depth) * size
+                if worthy == depth and self._is_worthy(kind):
+                    worthy = stop
+                depth = stop
+        return min(worthy - start, most, int(self._level_bytes // size))
+
+    def spend(self, size_bytes: int) -> None:
+        self._level_bytes -= size_bytes
+
+    def _is_worthy(self, kind: int) -> bool:
+        chance = self._model.chance
+        likelier = self._offered_bytes[chance > chance[kind]].sum() / self._offered_bytes.sum()
+        return bool(likelier < self._level_bytes / self._size_bytes)

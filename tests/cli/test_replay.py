@@ -1,0 +1,171 @@
+import gzip
+import json
+import lzma
+
+import pytest
+
+from radixkv.cli import main
+from radixkv.core import text_file
+from tests.helpers import BLOCK, BLOCK_TOKENS, Engine
+from tests.workloads import chats, reference_lru, reference_optimum
+
+PROMPTS = chats(150)
+ROWS = [
+    {"timestamp": 1000 * at, "input_length": 512 * len(blocks) + 7, "hash_ids": [*blocks, -1]}
+    for at, blocks in enumerate(PROMPTS)
+]
+TOKENS = sum(row["input_length"] for row in ROWS)
+
+
+def lines(rows, **options):
+    return "".join(json.dumps(row, **options) + "\n" for row in rows)
+
+
+@pytest.fixture
+def replay(tmp_path, capsys):
+    def replay(content, *flags):
+        path = content
+        if isinstance(content, str | bytes):
+            data = content.encode() if isinstance(content, str) else content
+            (path := tmp_path / "trace").write_bytes(data)
+        status = main(["replay", str(path), "--json", *map(str, flags)])
+        out, err = capsys.readouterr()
+        return err if status else json.loads(out)
+
+    return replay
+
+
+def test_lru_the_optimum_and_the_ceiling_are_those_of_plain_references(replay):
+    found = replay(lines(ROWS), "--policy", "lru", "--capacity-tokens", "5120,102.4k,1M")
+    assert found["ceiling"] == reference_lru(PROMPTS, 10**6) * 512 / TOKENS
+    for result, capacity in zip(found["results"], (10, 200, 1953), strict=True):
+        assert result["hit_rate"] == reference_lru(PROMPTS, capacity) * 512 / TOKENS
+        best = reference_optimum(PROMPTS, capacity) * 512 / TOKENS
+        assert result["optimum"] == pytest.approx(best, abs=1e-3 * (capacity > 200))
+
+
+VARIANTS = {
+    "gzip": gzip.compress(lines(ROWS).encode(), mtime=0),
+    "xz": lzma.compress(lines(ROWS).encode()),
+    "marks": f"\ufeff{lines(ROWS[:9])}\ufeff{lines(ROWS[9:])}",
+    "utf-16": lines(ROWS).replace("\n", "\r\n").encode("utf-16"),
+    "blank lines": "\n" + lines(ROWS).replace("\n", " \r\n\r\n"),
+    "array": json.dumps(ROWS, indent=1),
+    "extra fields": lines((row | {"note": "é ] [", "x": None} for row in ROWS), ensure_ascii=False),
+    "text ids": lines(row | {"hash_ids": [f"h{n}" for n in row["hash_ids"]]} for row in ROWS),
+    "floats": lines(row | {"input_length": float(row["input_length"])} for row in ROWS),
+    "no last id": lines(row | {"hash_ids": row["hash_ids"][:-1]} for row in ROWS),
+    "seconds": lines(row | {"chat_id": 1, "timestamp": row["timestamp"] / 1000} for row in ROWS),
+    "cut in a list": lines(ROWS) + '{"hash_ids": [1, 2',
+    "cut in a letter": (lines(ROWS) + '{"note": "é').encode()[:-1],
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_the_same_result_however_it_was_saved(replay, name, caplog, monkeypatch):
+    flags = ("--capacity-tokens", "100k", "--policy", "lru")
+    expected = replay(lines(ROWS), *flags)
+    monkeypatch.setattr(text_file, "_CHUNK_BYTES", 61)
+    assert replay(VARIANTS[name], *flags) == expected
+    assert ("trace, line 151, is cut off" in caplog.text) == name.startswith("cut")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "trace has no requests"),
+        ("time,tokens\n1,2\n", "trace, line 1, is not valid JSON"),
+        (lines(ROWS[:2]) + '{"input_length": 5,\n' + lines(ROWS), "line 4, is not valid JSON"),
+        (lines([ROWS[0], {"hash_ids": []}]), "trace, line 2: has no input_length"),
+        (lines([ROWS[0], 5]), "line 2: must be a JSON object"),
+        (lines([{"prompt": "hi"}]), "none of the known formats"),
+        (lines([{"messages": []}]), "needs --model"),
+        (lines([ROWS[0] | {"input_length": 64}]), "is --block-tokens right?"),
+        (lines([ROWS[0] | {"input_length": -1}]), "must be a count"),
+        (lines([ROWS[0] | {"timestamp": "noon"}]), "must be a number or an ISO 8601 time"),
+        (lines([{"input_length": 512, "hash_ids": [None]}]), "integers or text"),
+        ('{"a":' * 100_000, "too deep"),
+        (VARIANTS["gzip"][:-40], "cannot read"),
+        (b"PAR1 and no more", "cannot read"),
+    ],
+    ids=range(14),
+)
+def test_a_bad_file_is_named_with_its_line_and_cause(replay, content, cause):
+    assert cause in replay(content)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (("--capacity-tokens", "2,048,000"), "must be a count such as"),
+        (("--policy", "arc"), "must be lru or adaptive"),
+        (("--plot", "other-trace.jsonl"), "must end in .png"),
+        (("--disk-write-budget", "1TB"), "needs --host-tokens"),
+    ],
+)
+def test_a_bad_flag_is_named(replay, flags, cause):
+    assert cause in replay(lines(ROWS), *flags)
+
+
+def test_agents_are_interleaved_by_time_and_keep_their_ids_apart(replay, tmp_path):
+    def request(time, *ids):
+        return {"t": time, "in": 64 * len(ids), "hash_ids": ids}
+
+    helper = {"t": 10, "type": "subagent", "requests": [request(0, 8), request(15, 8, 9)]}
+    agents = [[request(0, 1, 2), helper, request(20, 1, 2)], [request(5, 1, 2), request(6, 1, 2)]]
+    (folder := tmp_path / "agents").mkdir()
+    (folder / "LICENSE").write_text("Not a trace")
+    for n, requests in enumerate(agents):
+        text = json.dumps({"block_size": 64, "hash_id_scope": "local", "requests": requests})
+        (folder / f"{n}.json.gz").write_bytes(gzip.compress(text.encode()))
+    found = replay(folder, "--capacity-tokens", 128, "--policy", "lru")
+    assert (found["duration_s"], found["ceiling"]) == (25, 5 / 11)
+    assert found["results"][0]["hit_rate"] == 2 / 11
+
+
+def test_chats_are_tokenized_sized_and_explained(replay, byte_model):
+    def chat(time, **extra):
+        parts = [{"type": "text", "text": f"{time} " + "abcdefghijklmnopqrstuvwxyz0123456789" * 5}]
+        return {"messages": [{"role": "user", "content": parts}], **extra}
+
+    rows = [chat(1), {"body": chat(1)}, chat(2), chat(1, cache_salt="other")]
+    (result,) = replay(
+        lines(rows), "--model", byte_model, "--capacity-tokens", 1024, "--policy", "lru"
+    )["results"]
+    assert result["hit_rate"] == 192 / (4 * 199)
+    assert result["miss_tokens"] == {"new": 199 + 7 + 8 + 199, "rewritten": 191}
+    assert result["capacity_bytes"] == 1024 * 2 * 2 * 32 * 2
+    assert result["written_bytes_per_day"] is None
+
+
+@pytest.mark.parametrize("mode", ["local"])
+def test_a_live_store_hits_as_the_replay_of_its_own_log_does(replay, open_store, tmp_path):
+    with open_store(200 * BLOCK, None, request_log=tmp_path / "log") as store:
+        cache, hits = Engine(store).cache, 0
+        for blocks in (prompts := chats(800)):
+            tokens = [block for block in blocks for _ in range(BLOCK_TOKENS)]
+            hits += cache.load(tokens, range(len(blocks))).tokens // BLOCK_TOKENS
+            cache.save(tokens, range(len(blocks)))
+    lru, adaptive = replay(tmp_path / "log", "--capacity-tokens", 200 * BLOCK_TOKENS)["results"]
+    assert adaptive["hit_rate"] == pytest.approx(hits / sum(map(len, prompts)), abs=0.01)
+    assert adaptive["hit_rate"] > lru["hit_rate"] + 0.02
+    assert adaptive["capacity_bytes"] == 200 * BLOCK
+
+
+def test_the_table_and_the_plot(tmp_path, capsys):
+    (tmp_path / "trace").write_text(lines(ROWS))
+    assert main(["replay", str(tmp_path / "trace"), "--plot", str(tmp_path / "curve.svg")]) == 0
+    table = capsys.readouterr().out.splitlines()
+    assert table[3].split() == [
+        "tokens",
+        "policy",
+        "hit",
+        "rate",
+        "optimum",
+        "tokens",
+        "written",
+        "a",
+        "day",
+    ]
+    assert len(table) == 4 + 2 * 6
+    assert "offline optimum" in (tmp_path / "curve.svg").read_text()

@@ -4,13 +4,16 @@ INSTALLED := .venv/installed
 GENERATED := radixkv/sidecar/generated
 STUBS := .
 
-.PHONY: demo test lint format stubs bench
+.PHONY: demo test test-engines lint format stubs bench
 
 demo: $(INSTALLED)
 	$(BIN)/radixkv demo
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-engines:
+	tests/engines/run $(ONLY)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

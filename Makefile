@@ -31,6 +31,8 @@ stubs: $(INSTALLED)
 	mkdir -p $(STUBS)
 	$(BIN)/python -m grpc_tools.protoc -I$(GENERATED)=proto proto/sidecar.proto \
 		--python_out=$(STUBS) --pyi_out=$(STUBS) --grpc_python_out=$(STUBS)
+	$(BIN)/python -m grpc_tools.protoc -Iproto proto/health.proto proto/reflection.proto \
+		--descriptor_set_out=$(STUBS)/$(GENERATED)/probes.binpb
 
 bench: $(INSTALLED)
 	$(BIN)/python -m bench $(ONLY)

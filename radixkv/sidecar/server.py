@@ -11,16 +11,14 @@ from contextlib import ExitStack, contextmanager
 from typing import Self
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 from starlette.routing import Router
 
 from radixkv.core.errors import SidecarError
 from radixkv.insight.insight import Insight
 from radixkv.insight.routes import Monitor
-from radixkv.sidecar import auth, wire
+from radixkv.sidecar import auth, probes, wire
 from radixkv.sidecar.address import Address, TcpAddress, UnixAddress, grpc_target
-from radixkv.sidecar.generated import sidecar_pb2, sidecar_pb2_grpc
+from radixkv.sidecar.generated import sidecar_pb2_grpc
 from radixkv.sidecar.handover import HandoverServer
 from radixkv.sidecar.http import HttpServer
 from radixkv.sidecar.leases import Leases
@@ -30,7 +28,6 @@ from radixkv.sidecar.settings import SidecarSettings
 from radixkv.tiers.disk.tier import describe
 from radixkv.tiers.driver import Driver
 
-SERVICE_NAME = sidecar_pb2.DESCRIPTOR.services_by_name["Sidecar"].full_name
 _SWEEP_S = 0.25
 
 
@@ -109,10 +106,7 @@ class Sidecar:
             maximum_concurrent_rpcs=MAX_CALLS,
         )
         sidecar_pb2_grpc.add_SidecarServicer_to_server(service, server)
-        probes = health.HealthServicer()
-        probes.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
-        health_pb2_grpc.add_HealthServicer_to_server(probes, server)
-        reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME], server)
+        server.add_generic_rpc_handlers(probes.handlers())
         if self._tls and isinstance(address, TcpAddress):
             chain, key = self._tls
             port = server.add_secure_port(str(address), grpc.ssl_server_credentials([(key, chain)]))

@@ -79,6 +79,24 @@ def test_health_and_reflection(sidecar, channel):
         assert database.FindFileContainingSymbol("radixkv.v1.Sidecar").package == "radixkv.v1"
 
 
+def test_health_and_reflection_agree_with_grpcs_own_clients(sidecar, channel):
+    probe = health_pb2_grpc.HealthStub(local := channel(sidecar.addresses[0]))
+    with refused(StatusCode.NOT_FOUND):
+        probe.Check(health_pb2.HealthCheckRequest(service="other"))
+    statuses = health_pb2.HealthCheckResponse
+    for service, status in [("", statuses.SERVING), ("other", statuses.SERVICE_UNKNOWN)]:
+        watch = probe.Watch(health_pb2.HealthCheckRequest(service=service))
+        assert next(watch).status == status
+        assert watch.cancel()
+
+    database = ProtoReflectionDescriptorDatabase(local)
+    assert database.get_services() == ["radixkv.v1.Sidecar", "grpc.health.v1.Health"]
+    assert database.FindFileByName("health.proto").package == "grpc.health.v1"
+    assert database.FindFileContainingSymbol("radixkv.v1.Sidecar.Stats").package == "radixkv.v1"
+    with pytest.raises(KeyError):
+        database.FindFileContainingSymbol("radixkv.v1.Other")
+
+
 def test_bad_requests_get_a_status_and_the_sidecar_goes_on(sidecar, channel, connect):
     stub = SidecarStub(remote := channel(sidecar.addresses[1]))
     for method, request in [

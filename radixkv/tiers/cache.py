@@ -24,6 +24,7 @@ from radixkv.tiers.index import Index
 from radixkv.tiers.state.ledger import TIER_NAMES
 
 if TYPE_CHECKING:
+    from radixkv.transfer.buffers import Buffers
     from radixkv.transfer.pages import Pages
     from radixkv.transfer.streams import Marker
 
@@ -58,7 +59,7 @@ class Cache(Index):
         backend: Backend,
         calls: Calls,
         identity: Identity,
-        pages: "Pages",
+        pages: "Pages | Buffers",
         rank: int,
         count_loads: bool,
     ) -> None:

@@ -16,6 +16,7 @@ from radixkv.tiers.cache import Cache
 from radixkv.tiers.calls import Calls
 from radixkv.tiers.driver import Driver
 from radixkv.tiers.index import Index
+from radixkv.transfer.buffers import Buffers
 from radixkv.transfer.workers import Workers
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ class Store:
 
     def attach(
         self,
-        pages: Sequence["torch.Tensor"],
+        pages: Sequence["torch.Tensor"] | Buffers,
         model: str,
         block_tokens: int = 16,
         *,
@@ -73,10 +74,12 @@ class Store:
         `model` must name the exact weights. `layout` must tell apart any two ways of arranging KV
         in pages of the same shapes and dtypes. Each load counts as a request in the metrics,
         unless `count_loads` is off because the engine calls `report` instead.
+
+        An adapter whose engine lends it a buffer for each block attaches `Buffers` for each call.
         """
         from radixkv.transfer.pages import Pages  # The first thing to need torch.
 
-        view = Pages(pages, self._copiers)
+        view = pages if isinstance(pages, Buffers) else Pages(pages, self._copiers)
         identity = Identity(model, layout, view.description, view.block_bytes, block_tokens, ranks)
         if (rank := whole_number(rank, "rank")) >= ranks:
             raise ValueError(f"rank must be below ranks ({ranks}), not {rank}")

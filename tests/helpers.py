@@ -1,7 +1,10 @@
 """A stand-in engine whose KV is derived from its prefix, so that any wrong byte shows."""
 
+import subprocess
+import sys
 import time
 from hashlib import sha256, shake_128
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,6 +13,7 @@ BLOCK_TOKENS = 4
 BLOCK = 8192
 """The bytes in a block of the default pages."""
 POISON = 0xEE
+EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def prompt(seed, blocks):
@@ -21,6 +25,20 @@ def wait_until(condition, timeout_s=20):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.005)
+
+
+def run_example(name, folder):
+    """Return the lines that it prints."""
+    command = [sys.executable, EXAMPLES / name]
+    return subprocess.check_output(command, cwd=folder, text=True).splitlines()
+
+
+def flip_a_stored_bit(folder, at):
+    with (folder / "radixkv.slots").open("r+b") as file:
+        file.seek(at)
+        (byte,) = file.read(1)
+        file.seek(at)
+        file.write(bytes([byte ^ 1]))
 
 
 def blocks_by_tier(hit):

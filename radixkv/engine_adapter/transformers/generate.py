@@ -1,0 +1,89 @@
+"""Loads what the store has, lets transformers generate, and saves the rest."""
+
+import logging
+import threading
+from functools import lru_cache
+from typing import Any
+
+import torch
+import transformers
+
+from radixkv.core.arguments import whole_number
+from radixkv.core.errors import ModelError
+from radixkv.core.hit import Hit
+from radixkv.core.namespace import Label, label_bytes
+from radixkv.engine_adapter.transformers.batch import Batch, Bypass, read_batch
+from radixkv.engine_adapter.transformers.model import State, cache_argument, check_model, observe
+from radixkv.engine_adapter.transformers.prefixes import Prefixes
+from radixkv.tiers.store import Store
+
+logger = logging.getLogger(__name__)
+
+
+class CachedGenerate:
+    """Call it as you would `model.generate`, with an optional `salt`. The model is not changed.
+
+    A call that cannot use the store exactly goes straight to the model, with a warning.
+    """
+
+    def __init__(
+        self, model: transformers.PreTrainedModel, store: Store, *, block_tokens: int = 16
+    ) -> None:
+        check_model(model)
+        if not isinstance(store, Store):
+            raise ValueError(f"store must come from radixkv.open or connect, not be {store!r:.40}")
+        self._model: Any = model
+        self._store = store
+        self._block_tokens = whole_number(block_tokens, "block_tokens", minimum=1)
+        self._known: tuple[State, Prefixes] | None = None
+        self._hashing = threading.Lock()
+        self._local = threading.local()
+        self._warn_once = lru_cache(maxsize=64)(logger.warning)
+
+    @property
+    def cached(self) -> list[Hit]:
+        """What each prompt of this thread's last call reused. Empty if it bypassed the store."""
+        return getattr(self._local, "hits", [])
+
+    @property
+    def fingerprint(self) -> str:
+        """The model's name in the store, as `store.clear` takes it."""
+        return self._prefixes().fingerprint
+
+    def __call__(
+        self,
+        inputs: torch.Tensor | None = None,
+        *positional: Any,
+        salt: Label = None,
+        **options: Any,
+    ) -> Any:
+        label_bytes(salt, "salt")
+        self._local.hits = []
+        try:
+            batch = read_batch(self._model, inputs, positional, options)
+            prefixes = self._prefixes()
+        except (Bypass, ModelError) as reason:
+            self._warn_once("generating without the cache: %s", str(reason))
+        else:
+            return self._generate(batch, prefixes, salt, options)
+        return self._model.generate(inputs, *positional, **options)
+
+    def _generate(
+        self, batch: Batch, prefixes: Prefixes, salt: Label, options: dict[str, Any]
+    ) -> Any:
+        past, self._local.hits = prefixes.load(batch, salt)
+        options |= {"input_ids": batch.ids, "attention_mask": batch.mask}
+        output = self._model.generate(**options | {cache_argument(self._model): past})
+        # KV from a model that changed under the call belongs to neither its old name nor its new.
+        if self._known == (observe(self._model), prefixes):
+            prefixes.save(batch, getattr(output, "sequences", output), past, salt)
+        return output
+
+    def _prefixes(self) -> Prefixes:
+        """Those of the model as it is now. Its weights are hashed again if they have changed."""
+        check_model(self._model)
+        with self._hashing:
+            state = observe(self._model)
+            if self._known is None or self._known[0] != state:
+                self._known = state, Prefixes(self._model, state, self._store, self._block_tokens)
+            return self._known[1]

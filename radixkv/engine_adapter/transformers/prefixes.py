@@ -1,0 +1,142 @@
+"""Moves KV between a store and transformers' cache, which is [row, head, column, width]."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from transformers import DynamicCache
+
+from radixkv.core.errors import Error
+from radixkv.core.hit import Hit
+from radixkv.core.namespace import Label, digest
+from radixkv.core.outcome import Outcome
+from radixkv.engine_adapter.fingerprint import fingerprint
+from radixkv.engine_adapter.transformers.batch import Batch
+from radixkv.engine_adapter.transformers.model import State, cache_argument
+from radixkv.tiers.cache import Cache
+from radixkv.tiers.index import Index
+from radixkv.tiers.store import Store
+
+logger = logging.getLogger(__name__)
+
+
+class Prefixes:
+    """The stored prefixes of one model, in one state."""
+
+    def __init__(self, model: Any, state: State, store: Store, block_tokens: int) -> None:
+        self._block_tokens = block_tokens
+        # The samples cover rotary frequencies, which casting rounds and a state dict leaves out.
+        self.fingerprint = digest(fingerprint(model, None, 0), state.samples).hex()
+        layout = f"transformers/{transformers.__version__} {state.attention}"
+        self._attach = partial(
+            store.attach,
+            model=self.fingerprint,
+            block_tokens=block_tokens,
+            layout=layout,
+            count_loads=False,
+        )
+        self._one_token = _probe(model)
+
+    def load(self, batch: Batch, salt: Label) -> tuple[DynamicCache, list[Hit]]:
+        """Return a cache of the leading columns that every row has, and what each row reused."""
+        began, found = time.monotonic(), [Hit()] * len(batch.ids)
+        with _failing_open():
+            found = self._index().lookup_many(batch.prompts, [salt] * len(batch.ids))
+        columns = _shared_columns(batch, found)
+        states = self._zeros(len(batch.ids), columns + self._block_tokens)
+        hits = [self._load_row(batch, states, row, columns, salt) for row in range(len(batch.ids))]
+        columns = min(columns, _shared_columns(batch, hits))
+        hits = [_first(hit, columns - pad) for hit, pad in zip(hits, batch.padding, strict=True)]
+        with _failing_open():
+            index = self._index()
+            for prompt, hit, matched in zip(batch.prompts, hits, found, strict=True):
+                index.report(prompt, Outcome(hit, matched.tokens, looked_up_at=began), salt)
+
+        # Without a config every layer keeps all its columns, as blocks need. Masks apply windows.
+        past = DynamicCache()
+        for layer in range(len(states) // 2 if columns else 0):
+            keys, values = (states.pop(0)[:, :, :columns] for _ in range(2))
+            past.update(keys, values, layer)
+        if batch.copies > 1:
+            past.batch_repeat_interleave(batch.copies)
+        return past, hits
+
+    def save(self, batch: Batch, sequences: torch.Tensor, past: DynamicCache, salt: Label) -> None:
+        if batch.beams:  # The rows are the beams that were still running, not those returned.
+            rows = {at * batch.copies: ids for at, ids in enumerate(batch.ids)}
+        else:  # The last token was never fed to the model.
+            rows = dict(enumerate(sequences[:, :-1][:, : past.get_seq_length()]))
+        states = _states(past)
+        for row, ids in rows.items():
+            padding = batch.padding[row // batch.copies]
+            if blocks := (len(ids) - padding) // self._block_tokens:
+                with _failing_open():
+                    cache = self._row(states, row, padding, blocks * self._block_tokens)
+                    cache.save(ids[padding:], range(blocks), salt)
+
+    def _load_row(
+        self, batch: Batch, states: Sequence[torch.Tensor], row: int, columns: int, salt: Label
+    ) -> Hit:
+        padding = batch.padding[row]
+        blocks = -((padding - columns) // self._block_tokens)
+        if blocks > 0:
+            with _failing_open():
+                tokens = batch.ids[row, padding:][: blocks * self._block_tokens]
+                return self._row(states, row, padding, len(tokens)).load(
+                    tokens, range(blocks), salt
+                )
+        return Hit()
+
+    def _index(self) -> Index:
+        """Only pages can tell the store their shapes."""
+        return self._row(self._zeros(1, self._block_tokens), 0, 0, self._block_tokens)
+
+    def _row(self, states: Sequence[torch.Tensor], row: int, first: int, columns: int) -> Cache:
+        """Attach some columns of one row as pages. They are views, so nothing is copied twice."""
+        spans = (state[row, :, first : first + columns] for state in states)
+        return self._attach([s.unflatten(1, (-1, self._block_tokens)).movedim(1, 0) for s in spans])
+
+    def _zeros(self, rows: int, columns: int) -> list[torch.Tensor]:
+        """Padding is masked by adding to its scores, so it must be finite."""
+        return [s.new_zeros(rows, s.shape[1], columns, s.shape[3]) for s in self._one_token]
+
+
+@torch.no_grad()
+def _probe(model: Any) -> list[torch.Tensor]:
+    """One token's KV, for its shapes: what a family caches differs between versions."""
+    past, token = DynamicCache(), torch.zeros((1, 1), dtype=torch.long, device=model.device)
+    with torch.autocast(model.device.type, enabled=False):
+        model(token, use_cache=True, **{cache_argument(model): past})
+    return _states(past)
+
+
+def _states(past: Any) -> list[torch.Tensor]:
+    return [state for layer in past.layers for state in (layer.keys, layer.values)]
+
+
+def _shared_columns(batch: Batch, hits: Sequence[Hit]) -> int:
+    """A cache has one length for all its rows, and must leave the last column to compute."""
+    ends = (padding + hit.tokens for padding, hit in zip(batch.padding, hits, strict=True))
+    return min(batch.ids.shape[1] - 1, *ends)
+
+
+def _first(hit: Hit, tokens: int) -> Hit:
+    by_tier: dict[str, int] = {}
+    for tier, held in hit.by_tier.items():
+        if (used := min(held, tokens - sum(by_tier.values()))) > 0:
+            by_tier[tier] = used
+    return Hit(by_tier)
+
+
+@contextmanager
+def _failing_open() -> Iterator[None]:
+    """The store may be closed, or have too little room for even one block."""
+    try:
+        yield
+    except (Error, ValueError) as error:
+        logger.warning("going on without the cache: %s", error)

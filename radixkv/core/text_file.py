@@ -48,7 +48,7 @@ def read_text(path: Path, *, allow_empty: bool = False) -> str:
 
 
 def text_chunks(path: Path, *, may_be_cut: bool = False) -> Iterator[str]:
-    """Stream the text, with plain line ends. If it `may_be_cut`, a last half character is dropped."""
+    """Stream the text, with plain line ends. If it `may_be_cut`, a last half letter goes."""
     decoder, line, encoding = None, 1, ""
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     for data in chain(_chunks(path), [] if may_be_cut else [b""]):

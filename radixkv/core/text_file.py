@@ -17,7 +17,7 @@ _CHUNK_BYTES = 1 << 18
 
 _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
-    b"BZh9": bz2.open,
+    **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
     b"\xfd7zXZ": lzma.open,
 }
 # UTF-32 first: its little-endian mark starts with UTF-16's.

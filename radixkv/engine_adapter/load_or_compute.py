@@ -44,7 +44,8 @@ class LoadOrCompute:
         for name, tokens in found.by_tier.items():
             tier, parts[name] = self._tiers.setdefault(name, _Tier()), tokens
             gain_s += tokens * (compute_s - tier.token_s)
-            if gain_s >= best_gain_s or now - tier.tried_at >= PROBE_EVERY_S:
+            is_probe = now - tier.tried_at >= PROBE_EVERY_S and tokens * tier.token_s > OVERHEAD_S
+            if gain_s >= best_gain_s or is_probe:
                 best, best_gain_s, tier.tried_at = Hit(dict(parts)), gain_s, now
         return best
 
@@ -60,5 +61,8 @@ class LoadOrCompute:
         tiers = {name: self._tiers.setdefault(name, _Tier()) for name in loaded.by_tier}
         own_s = seconds - OVERHEAD_S
         own_s -= sum(loaded.by_tier[name] * tiers[name].token_s for name in above)
-        tiers[deepest].token_seconds.append(max(own_s, 0) / loaded.by_tier[deepest])
-        tiers[deepest].tried_at = self._clock()
+        tier, tokens = tiers[deepest], loaded.by_tier[deepest]
+        is_telling = tokens * tier.token_seconds[-1] > OVERHEAD_S or not tier.token_seconds[-1]
+        if own_s > 0 or is_telling:  # A tiny load is quick even from a slow tier.
+            tier.token_seconds.append(max(own_s, 0) / tokens)
+            tier.tried_at = self._clock()

@@ -8,10 +8,9 @@ from operator import attrgetter, itemgetter
 from typing import Protocol
 
 from radixkv.radix.node import Node
+from radixkv.radix.referee import Referee
 from radixkv.radix.reuse import ReuseModel, age_bucket
 
-MARGIN = 1.5
-"""How much less promising than the oldest leaf another must be. Less than this may be noise."""
 _RETAINED = -1
 
 
@@ -70,8 +69,8 @@ class LeastPromising:
     is LRU. Retained leaves, whose stamps are ahead of `clock`, go after all others.
     """
 
-    def __init__(self, model: ReuseModel, clock: Callable[[], int]) -> None:
-        self._model, self._clock = model, clock
+    def __init__(self, model: ReuseModel, referee: Referee, clock: Callable[[], int]) -> None:
+        self._model, self._referee, self._clock = model, referee, clock
         self._classes: defaultdict[int, LeastRecentlyUsed] = defaultdict(LeastRecentlyUsed)
         self._class_of: dict[Node, int] = {}
         self._heads: dict[int, Node] = {}
@@ -101,7 +100,7 @@ class LeastPromising:
         if not ranked:
             return self._heads.get(_RETAINED)
         least, oldest = min(ranked), min(ranked, key=itemgetter(1))
-        return self._heads[(least if least[0] * MARGIN < oldest[0] else oldest)[-1]]
+        return self._heads[(least if least[0] < oldest[0] / self._referee.margin else oldest)[-1]]
 
     def oldest(self) -> Node | None:
         return min(self._heads.values(), key=attrgetter("used"), default=None)

@@ -5,15 +5,18 @@ fork; how often its path has been revisited; and how many unseen blocks its requ
 """
 
 from array import array
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby, pairwise
+from operator import attrgetter
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from radixkv.core.namespace import Namespace
 from radixkv.radix.node import Mark
+from radixkv.radix.referee import Referee
 from radixkv.radix.reuse import AGE_COUNT, AGE_EDGES, CLASS_COUNT, CLASSES, ReuseModel
 
 MAX_ENTRIES = 1 << 21
@@ -60,9 +63,10 @@ class Uses:
     only carries a request on, so it makes no difference in how many pieces a prompt is saved.
     """
 
-    def __init__(self, capacity_bytes: int) -> None:
+    def __init__(self, capacities: Sequence[int]) -> None:
         self.model = ReuseModel()
-        entries = min(MAX_ENTRIES, 1 << max(capacity_bytes.bit_length() + 2, 10))
+        self.referees = [Referee(capacity_bytes) for capacity_bytes in capacities]
+        entries = min(MAX_ENTRIES, 1 << max(sum(capacities).bit_length() + 4, 10))
         self._table = array("Q", [0]) * entries
         """The top of a hash, and a run's serial number."""
         self._ring = entries // ENTRIES_PER_RUN
@@ -72,11 +76,18 @@ class Uses:
         self._serial = self._fitted_at = 0
 
     def note(
-        self, namespace: Namespace, key: bytes, needed_from: int, *, is_load: bool
+        self,
+        namespace: Namespace,
+        key: bytes,
+        held: Sequence[int],
+        needed_from: int,
+        *,
+        is_load: bool,
     ) -> list[tuple[int, Mark]]:
         """Record a use, and return the mark for the blocks up to each of some depths.
 
-        Blocks before `needed_from` were at hand already: the engine's, or for a save the store's.
+        `held` is its depth in each tier. Blocks before `needed_from` were at hand already: the
+        engine's, or for a save the store's.
         """
         model, blocks = self.model, namespace.blocks(key)
         model.now += 1
@@ -85,10 +96,10 @@ class Uses:
         runs, start = [], 0
         for stop, place in self._earlier_runs(hashes, depths):
             run, size = self._read(place, stop), namespace.slot_bytes
-            self._waiting_bytes[place] = max(self._waiting_bytes[place] - (stop - start) * size, 0)
+            left_bytes = self._waiting_bytes[place] - (stop - start) * size
+            self._waiting_bytes[place] = max(left_bytes, 0) if stop < self._stops[place] else 0
             if stop > needed_from and (is_load or not run.is_asked_for):
-                reused_bytes = (stop - max(start, needed_from)) * size
-                model.count_reuse(self._kinds[place], model.now - self._born[place], reused_bytes)
+                self._count_reuse(place, range(max(start, needed_from), stop), held, size)
                 run.history, run.unseen = max(run.history, _REVISITED), 0
                 run.visits = min(run.visits + 1, CLASSES[1] - 1)
             run.is_asked_for = is_load
@@ -100,16 +111,42 @@ class Uses:
             extends = last is not None and last.is_leaf
             unseen = blocks - start + (last.unseen if last and extends else 0)
             runs.append(
-                _Run(depths[-1], _FRESH, last.visits if last and extends else 0, 0, True, is_load)
+                _Run(
+                    depths[-1],
+                    _FRESH,
+                    last.visits if last and (extends or last.history != _FORKED) else 0,
+                    0,
+                    True,
+                    is_load,
+                )
             )
             if last is not None:
                 last.is_leaf, last.history = False, last.history if extends else _FORKED
             for run in runs:
                 run.unseen = unseen
         marks = self._write(runs, hashes, depths, namespace.slot_bytes)
+        if marks:  # The blocks past the last checkpoint go with the deepest run.
+            marks[-1] = blocks, marks[-1][1]
+            deepest = (self._serial - len(marks) + 1) % self._ring
+            self._waiting_bytes[deepest] += (blocks - depths[-1]) * namespace.slot_bytes
         if model.now - self._fitted_at >= min(FIT_EVERY_TICKS, 8 + model.now // 16):
             self._fit()
-        return [*marks[:-1], (blocks, marks[-1][1])] if marks else []
+        return marks
+
+    def _count_reuse(self, place: int, blocks: range, held: Sequence[int], size: int) -> None:
+        """The ring is in LRU's order, so LRU would have kept what fits after the newer runs."""
+        age = self.model.now - self._born[place]
+        self.model.count_reuse(self._kinds[place], age, len(blocks) * size)
+        waiting, newest = np.frombuffer(self._waiting_bytes, np.float32), self._serial % self._ring
+        newer_bytes = int(waiting[place + 1 : newest + 1 if place <= newest else None].sum())
+        if place > newest:
+            newer_bytes += int(waiting[: newest + 1].sum())
+        for referee, depth in zip(self.referees, held, strict=True):
+            lru_depth = (referee.capacity_bytes - newer_bytes) // size
+            ours, theirs = (
+                min(max(each, blocks.start), blocks.stop) for each in (depth, lru_depth)
+            )
+            referee.score((ours - theirs) * size)
 
     def _earlier_runs(self, hashes: list[int], depths: list[int]) -> list[tuple[int, int]]:
         """The depth to which each covers this prefix, and its place in the ring."""
@@ -132,23 +169,20 @@ class Uses:
     def _write(
         self, runs: list[_Run], hashes: list[int], depths: list[int], slot_bytes: int
     ) -> list[tuple[int, Mark]]:
-        table, mask, marks, start, first = self._table, len(self._table) - 1, [], 0, 0
-        kinds = [run.kind for run in runs]
-        for run, (kind, following) in zip(runs, pairwise([*kinds, -1]), strict=True):
-            if kind == following:
-                continue
-            self._serial += 1
-            place, serial = self._serial % self._ring, self._serial
-            self._born[place], self._kinds[place] = self.model.now, kind
+        """Neighbours of one class become one run. The deepest goes first, as the least recent."""
+        table, mask, now = self._table, len(self._table) - 1, self.model.now
+        ends = [(kind, [*group][-1]) for kind, group in groupby(runs, attrgetter("kind"))]
+        starts = [0, *(run.stop for _, run in ends)]
+        for start, (kind, run) in reversed(list(zip(starts, ends, strict=False))):
+            serial = self._serial = self._serial + 1
+            place = serial % self._ring
+            self._born[place], self._kinds[place] = now, kind
             self._stops[place], self._unseen[place] = run.stop, run.unseen
             self._flags[place] = 2 * run.is_leaf + run.is_asked_for
             self._waiting_bytes[place] = (run.stop - start) * slot_bytes
-            last = bisect_right(depths, run.stop) - 1
-            for found in hashes[first:last]:
+            for found in hashes[bisect_left(depths, start) : bisect_left(depths, run.stop)]:
                 table[found & mask] = found & ~_SERIAL_MASK | serial
-            marks.append((run.stop, Mark(self.model.now, kind)))
-            start, first = run.stop, last
-        return marks
+        return [(run.stop, Mark(now, kind)) for kind, run in ends]
 
     def _fit(self) -> None:
         """A run that has not come back is still waiting, which counts against its class."""
@@ -162,6 +196,8 @@ class Uses:
         self.model.fit(
             totals.astype(np.float64).reshape(CLASS_COUNT, AGE_COUNT), now - self._fitted_at
         )
+        for referee in self.referees:
+            referee.pass_time(now - self._fitted_at)
         self._fitted_at = now
 
 

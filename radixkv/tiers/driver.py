@@ -98,7 +98,15 @@ class Driver:
         with machine.now() as ledger:
             key = _share(prefix, max(map(ledger.allowance, (HOST, DISK))))
             use_disk = machine.disk_problem() is None
-            save = Save(ledger, machine.writes, namespace, key, prefix.start, use_disk=use_disk)
+            save = Save(
+                ledger,
+                machine.writes,
+                namespace,
+                key,
+                prefix.start,
+                use_disk=use_disk,
+                ranks=prefix.scope.namespaces,
+            )
             return LocalLease(machine, save, partial(self._stored, prefix), witness.saved)
 
     def load(

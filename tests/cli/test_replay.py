@@ -1,3 +1,4 @@
+import bz2
 import gzip
 import json
 import lzma
@@ -44,6 +45,12 @@ def test_lru_the_optimum_and_the_ceiling_are_those_of_plain_references(replay):
         assert result["optimum"] == pytest.approx(best, abs=1e-3 * (capacity > 200))
 
 
+def dated(per_second, missing=None):
+    for at, row in enumerate(ROWS):
+        yield row | {"timestamp": None if at == missing else (1_766_000_000 + at) * per_second}
+
+
+BAILIAN = {"chat_id": 1, "parent_chat_id": -1, "turn": 1}
 VARIANTS = {
     "gzip": gzip.compress(lines(ROWS).encode(), mtime=0),
     "xz": lzma.compress(lines(ROWS).encode()),
@@ -55,7 +62,12 @@ VARIANTS = {
     "text ids": lines(row | {"hash_ids": [f"h{n}" for n in row["hash_ids"]]} for row in ROWS),
     "floats": lines(row | {"input_length": float(row["input_length"])} for row in ROWS),
     "no last id": lines(row | {"hash_ids": row["hash_ids"][:-1]} for row in ROWS),
-    "seconds": lines(row | {"chat_id": 1, "timestamp": row["timestamp"] / 1000} for row in ROWS),
+    "bailian": lines(row | BAILIAN | {"timestamp": row["timestamp"] / 1000} for row in ROWS),
+    "fields of other formats": lines(row | {"chat_id": 1, "messages": 3} for row in ROWS),
+    "newest first": lines(ROWS[::-1]),
+    "bzip2": bz2.compress(lines(ROWS).encode(), 1),
+    "a missing time": lines(dated(1000, missing=70)),
+    **{f"since 1970, by {unit}": lines(dated(unit)) for unit in (1, 10**3, 10**6, 10**9)},
     "cut in a list": lines(ROWS) + '{"hash_ids": [1, 2',
     "cut in a letter": (lines(ROWS) + '{"note": "é').encode()[:-1],
 }
@@ -114,7 +126,8 @@ def test_agents_are_interleaved_by_time_and_keep_their_ids_apart(replay, tmp_pat
     helper = {"t": 10, "type": "subagent", "requests": [request(0, 8), request(15, 8, 9)]}
     agents = [[request(0, 1, 2), helper, request(20, 1, 2)], [request(5, 1, 2), request(6, 1, 2)]]
     (folder := tmp_path / "agents").mkdir()
-    (folder / "LICENSE").write_text("Not a trace")
+    for name in ("LICENSE", "0.json.bak"):
+        (folder / name).write_text("Not a trace")
     for n, requests in enumerate(agents):
         text = json.dumps({"block_size": 64, "hash_id_scope": "local", "requests": requests})
         (folder / f"{n}.json.gz").write_bytes(gzip.compress(text.encode()))

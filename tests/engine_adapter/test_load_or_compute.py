@@ -43,6 +43,15 @@ def test_the_overhead_of_small_loads_does_not_count_against_a_tier():
     assert speeds.worth_loading(FOUND) == FOUND
 
 
+def test_nor_do_small_loads_hide_that_it_is_slow():
+    speeds = LoadOrCompute()
+    speeds.note_prefill(10_000, 1)
+    for _ in range(SLOW_LOADS):
+        speeds.note_load(Hit({"disk": 8000}), 8)
+        speeds.note_load(Hit({"disk": 32}), 0.03)
+    assert not speeds.worth_loading(Hit({"disk": 8000}))
+
+
 def test_the_decoder_computes_past_a_slow_disk_and_returns_to_it(
     open_store, open_decoder, plain_llama, monkeypatch
 ):

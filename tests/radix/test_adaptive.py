@@ -74,6 +74,15 @@ def test_it_keeps_up_with_lru_where_only_recency_matters(seed):
     assert hit_rate(new_store(300), prompts) > lru_rate(prompts, 300) - 0.003
 
 
+def test_it_falls_back_to_lru_when_what_it_has_learnt_misleads_it():
+    learnt = chats(2000)
+    documents = [list(range(10**7 + 100 * n, 10**7 + 100 * n + 30)) for n in range(400)]
+    reread = [documents[n - lag] for n in range(12, 400) for lag in (0, 12)]
+    store = new_store(800)
+    hit_rate(store, learnt)
+    assert hit_rate(store, reread) > 0.9 * lru_rate(reread, 800) > 0.4
+
+
 @pytest.mark.parametrize("loads_misses", [True, False])
 def test_saving_in_pieces_between_other_requests_teaches_it_the_same(loads_misses):
     prompts, store, hits = chats(3000), new_store(800), 0

@@ -265,3 +265,20 @@ def test_a_write_budget_bounds_the_disk_and_leaves_ram_serving(open_store):
     stats = store.stats()
     assert ten_minutes - BLOCK <= stats.disk.used_bytes <= ten_minutes + BLOCK
     assert (stats.faults.unaffordable_writes >= 4, stats.faults.dropped_writes) == (True, 0)
+
+
+def test_a_write_budget_buys_whole_blocks_for_all_ranks(open_store):
+    store = open_store(disk_write_budget=40 * BLOCK * 144)
+    for rank in range(4):
+        Engine(store, rank=rank, ranks=4).save(prompt(1, 30))
+    store.close()
+    assert Engine(open_store(), rank=3, ranks=4).load(prompt(1, 30)) == {"disk": 10}
+
+
+def test_a_load_from_past_a_prefix_that_fills_the_host_finds_room(open_store):
+    engine = Engine(store := open_store(64 * BLOCK))
+    engine.save(tokens := prompt(1, 200))
+    store.flush()
+    engine.cache.prefetch(tokens)
+    assert engine.lookup(tokens) == {"host": 64, "disk": 136}
+    assert engine.load(tokens, start=100) == {"disk": 100}

@@ -22,6 +22,9 @@ Tokenize = Callable[[dict[str, Any]], list[int]]
 
 MOONCAKE_BLOCK_TOKENS = 512
 CHAT_BLOCK_TOKENS = 16
+_BAILIAN_FIELDS = {"chat_id", "parent_chat_id", "turn"}
+"""Its traces have Mooncake's fields too, with times in seconds."""
+_COMPRESSED = {".gz", ".bz2", ".xz"}
 _SUFFIXES = {".json", ".jsonl", ".ndjson", ".parquet"}
 
 
@@ -33,7 +36,7 @@ def trace_files(paths: Iterable[Path]) -> list[Path]:
         elif found := sorted(filter(_is_trace, path.iterdir())):
             files += found
         else:
-            raise ValueError(f"{path} has no {', '.join(sorted(_SUFFIXES))} files")
+            raise ValueError(f"{path} has no {', '.join(sorted(_SUFFIXES))} or compressed files")
     return files
 
 
@@ -60,13 +63,13 @@ class Reader:
 
     def _request(self, record: dict[str, Any]) -> Prompt:
         body = record["body"] if isinstance(record.get("body"), dict) else record
-        if "messages" in body:
+        if "messages" in body and "hash_ids" not in record:
             return self._chat(record, body)
         if "hash_ids" not in record:
             raise ValueError("has no hash_ids or messages, so it is in none of the known formats")
         tokens, size = _count(record, "input_length"), self._block_tokens or MOONCAKE_BLOCK_TOKENS
         key = _whole_blocks(record, tokens, size, "; is --block-tokens right?")
-        per_second = 1 if "chat_id" in record else 1000  # Bailian's traces are in seconds.
+        per_second = 1 if record.keys() >= _BAILIAN_FIELDS else 1000
         return Prompt(_time(record, "timestamp", per_second), tokens, Prefix(scope_of(size), key))
 
     def _chat(self, record: dict[str, Any], body: dict[str, Any]) -> Prompt:
@@ -74,7 +77,7 @@ class Reader:
             raise ValueError("is a chat request, which needs --model for its tokenizer")
         tokens, size = self._tokenize(body), self._block_tokens or CHAT_BLOCK_TOKENS
         key = np.array(tokens[: len(tokens) // size * size], TOKEN_DTYPE).tobytes()
-        scope = scope_of(size, body.get("cache_salt"), by_hash=False)
+        scope = scope_of(size, repr((body.get("model"), body.get("cache_salt"))), by_hash=False)
         return Prompt(_time(record, "timestamp", 1), len(tokens), Prefix(scope, key))
 
     def _conversation(self, record: dict[str, Any]) -> list[Prompt]:
@@ -88,14 +91,14 @@ class Reader:
             if not (isinstance(requests, list) and all(isinstance(r, dict) for r in requests)):
                 raise ValueError("must have a list of objects as its requests")
             for request in requests:
-                time_s = began_s + _time(request, "t", 1)
+                time_s = began_s + (_time(request, "t", 1) or 0)
                 if "requests" in request:
                     agents.append((request, time_s))
                 else:
                     tokens = _count(request, "in")
                     key = _whole_blocks(request, tokens, size)
                     prompts.append(Prompt(time_s, tokens, Prefix(scope, key)))
-        return sorted(prompts, key=lambda prompt: prompt.time_s)
+        return sorted(prompts, key=lambda prompt: prompt.time_s or 0)
 
     def _request_log(self, path: Path) -> Iterator[Prompt]:
         from radixkv.insight.request_log import read_rows  # pyarrow is slow to import.
@@ -151,10 +154,13 @@ def _count(record: dict[str, Any], name: str, least: int = 0) -> int:
     return int(count)
 
 
-def _time(record: dict[str, Any], name: str, per_second: int) -> float:
-    """Without times, a trace has hit rates but no writes a day."""
-    given = record.get(name) or 0
-    if abs(number := _number(given)) < 1e15:
+def _time(record: dict[str, Any], name: str, per_second: int) -> float | None:
+    """A time since 1970 shows its own unit, by its size."""
+    if (given := record.get(name)) is None:
+        return None
+    if math.isfinite(number := _number(given)):
+        if number >= 1e9:
+            per_second = 1000 ** int(math.log(number / 1e8, 1000))
         return number / per_second
     try:
         time = datetime.fromisoformat(str(given))
@@ -174,7 +180,7 @@ def _number(given: Any) -> float:
 
 def _is_trace(path: Path) -> bool:
     is_visible_file = path.is_file() and not path.name.startswith(".")
-    return is_visible_file and not _SUFFIXES.isdisjoint(map(str.lower, path.suffixes))
+    return is_visible_file and path.suffix.lower() in _SUFFIXES | _COMPRESSED
 
 
 def _is_parquet(path: Path) -> bool:

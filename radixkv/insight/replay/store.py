@@ -31,14 +31,13 @@ class ReplayedStore:
     def serve(self, prompt: Prompt) -> None:
         (scope, key, _), last_tier = prompt.prefix, self._ledger.tiers[self._writes is not None]
         namespace, block_tokens = scope.namespaces[0], scope.identity.block_tokens
-        self._ledger.tick(int(prompt.time_s * 1e9))
+        self._ledger.tick(int((now := prompt.time_s or 0) * 1e9))
         stored = last_tier.stored_blocks
         hit_tokens = self._load(namespace, key) * block_tokens
         self._save(namespace, key)
         self.hit_tokens += hit_tokens
         self.written_tokens += (last_tier.stored_blocks - stored) * block_tokens
         if self._explainer is not None:
-            now = prompt.time_s
             outcome = Outcome(Hit({"host": hit_tokens}), looked_up_at=now)
             miss = self._explainer.explain(Request(prompt.prefix, prompt.tokens, outcome), now)
             self.miss_tokens.update(miss.by_reason)

@@ -27,6 +27,9 @@ def study(
     disk_write_budget: int | None = None,
 ) -> dict[str, Any]:
     """Capacities are in tokens. With `host_tokens` they are those of a disk, behind that RAM."""
+    largest = max(scope.identity.block_tokens for scope in trace.scopes)
+    if host_tokens and host_tokens < largest:
+        raise ValueError(f"--host-tokens must hold at least one block, of {largest} tokens")
     reuses, first = Reuses(track(trace, "ceiling")), next(iter(trace.scopes))
     room = first.namespaces[0].slot_bytes / first.identity.block_tokens
     budget = (

@@ -14,11 +14,11 @@ HASH_BYTES = 8
 TOKEN_BYTES = 16
 """The room that a token takes in a replay. Any size would do, since no payload exists."""
 
-_HEADER = struct.Struct("<dQII")
+_HEADER = struct.Struct("<QII")
 
 
 class Prompt(NamedTuple):
-    time_s: float
+    time_s: float | None
     tokens: int
     prefix: Prefix
 
@@ -31,7 +31,7 @@ def scope_of(block_tokens: int, salt: str | None = None, *, by_hash: bool = True
 
 
 class Trace:
-    """Its sources are interleaved by time, and each keeps its own order."""
+    """Its prompts are in order of time. One without a time goes with its neighbour."""
 
     def __init__(self, spool: IO[bytes]) -> None:
         self.prompt_tokens = 0
@@ -47,13 +47,16 @@ class Trace:
         return max(self._times_s) - min(self._times_s)
 
     def add(self, source: Iterator[Prompt]) -> None:
-        latest_s = -np.inf
+        first, latest_s = len(self), None
         for time_s, tokens, (scope, key, _) in source:
-            latest_s = max(latest_s, time_s)
+            if time_s is not None:
+                if latest_s is None:
+                    self._times_s[first:] = array("d", [time_s]) * (len(self) - first)
+                latest_s = time_s
             number = self.scopes.setdefault(scope, len(self.scopes))
             self._offsets.append(self._size_bytes)
-            self._times_s.append(latest_s)
-            self._size_bytes += self._spool.write(_HEADER.pack(latest_s, tokens, number, len(key)))
+            self._times_s.append(latest_s or 0)
+            self._size_bytes += self._spool.write(_HEADER.pack(tokens, number, len(key)))
             self._size_bytes += self._spool.write(key)
             self.prompt_tokens += tokens
         self._spool.flush()
@@ -63,6 +66,6 @@ class Trace:
         scopes, file, began_s = list(self.scopes), self._spool.fileno(), min(self._times_s)
         for index in np.argsort(self._times_s, kind="stable"):
             at = self._offsets[index]
-            time_s, tokens, number, size = _HEADER.unpack(os.pread(file, _HEADER.size, at))
+            tokens, number, size = _HEADER.unpack(os.pread(file, _HEADER.size, at))
             key = os.pread(file, size, at + _HEADER.size)
-            yield Prompt(time_s - began_s, tokens, Prefix(scopes[number], key))
+            yield Prompt(self._times_s[index] - began_s, tokens, Prefix(scopes[number], key))

@@ -46,18 +46,20 @@ class Recovered(NamedTuple):
 
 class Ledger:
     def __init__(self, host_bytes: int, disk_bytes: int, rules: Rules) -> None:
-        def policy() -> EvictionOrder:
+        def policy(tier: int) -> EvictionOrder:
             if self.uses is None or rules.policy == "lru":
                 return LeastRecentlyUsed()
-            return LeastPromising(self.uses.model, lambda: self.tree.clock)
+            return LeastPromising(
+                self.uses.model, self.uses.referees[tier], lambda: self.tree.clock
+            )
 
-        def order() -> EvictionOrder:
-            return BySalt(policy) if rules.salt_quota else policy()
+        def order(tier: int) -> EvictionOrder:
+            return BySalt(lambda: policy(tier)) if rules.salt_quota else policy(tier)
 
         self.rules = rules
         learns = rules.policy == "adaptive" or rules.disk_write_budget
-        self.uses = Uses(host_bytes + disk_bytes) if learns else None
-        self.tree = PrefixTree([Tier(np.int64, order()), Tier(DISK_SLOT, order())])
+        self.uses = Uses((host_bytes, disk_bytes)) if learns else None
+        self.tree = PrefixTree([Tier(np.int64, order(HOST)), Tier(DISK_SLOT, order(DISK))])
         self.allocators = (Allocator(host_bytes), Allocator(disk_bytes))
         self.tiers = (TierStats(host_bytes), TierStats(disk_bytes))
         self.faults = Faults()
@@ -89,11 +91,13 @@ class Ledger:
         if starts:
             self.allocators[DISK].occupy(np.concatenate(starts), np.concatenate(stops))
 
-    def note_use(
-        self, namespace: Namespace, key: bytes, needed_from: int, *, is_load: bool
-    ) -> Marks:
-        """See `Uses.note`."""
-        return self.uses.note(namespace, key, needed_from, is_load=is_load) if self.uses else ()
+    def note_use(self, namespace: Namespace, key: bytes, start: int, *, is_load: bool) -> Marks:
+        """Tell the policy of a load or save from block `start` on."""
+        if self.uses is None:
+            return ()
+        held = self.tree.match(namespace, key)
+        needed_from = start if is_load else max(start, *held)
+        return self.uses.note(namespace, key, held, needed_from, is_load=is_load)
 
     def allowance(self, tier: int) -> int:
         """The most that one salt may have in `tier`."""

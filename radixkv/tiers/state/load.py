@@ -109,8 +109,9 @@ class Load:
         """Match and pin in one step. Return what the host tier has, if anything."""
         tree, namespace, key = self._ledger.tree, self.namespace, self._key
         tree.touch(namespace, key, marks=self._marks)
-        self._host_pin = tree.pin(namespace, key, HOST)
         resident = tree.slots(namespace, key, HOST, self._position)
+        if len(resident):  # Otherwise the pin could only keep its own reads from finding room.
+            self._host_pin = tree.pin(namespace, key, HOST)
         first = self._position + len(resident)
         on_disk = tree.slots(namespace, key if self._use_disk else b"", DISK, first)
         self._unread = Run(namespace, first, on_disk)

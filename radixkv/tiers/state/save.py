@@ -1,5 +1,7 @@
 """One save's lease: reserve, copy, commit, a window at a time."""
 
+from collections.abc import Sequence
+
 from radixkv.core.namespace import Namespace
 from radixkv.radix.node import Pin, Run
 from radixkv.tiers.state.ledger import DISK, HOST, Ledger, Window
@@ -25,13 +27,13 @@ class Save:
         start: int,
         *,
         use_disk: bool = True,
+        ranks: Sequence[Namespace] = (),
     ) -> None:
         self.done = not ledger.fits(HOST, namespace, 1)
         self._ledger, self._writes = ledger, writes
         self.namespace, self._key, self._start = namespace, key, start
-        self._use_disk = use_disk
-        at_hand = max(start, *ledger.tree.match(namespace, key))
-        self._marks = ledger.note_use(namespace, key, at_hand, is_load=False)
+        self._use_disk, self._ranks = use_disk, ranks
+        self._marks = ledger.note_use(namespace, key, start, is_load=False)
         self._window: Run | None = None
         self._pin: Pin | None = None
         """Held while the window is bound for the host tier. Without it, the window is staged."""
@@ -100,6 +102,7 @@ class Save:
         if (
             self._writes is None
             or self._writes.fault
+            or not self._writes.can_afford(namespace, self._key, first, self._ranks)
             or not self._use_disk
             or not ledger.fits(DISK, namespace, first + 1)
         ):
@@ -115,7 +118,7 @@ class Save:
     def _write_again(self, blocks: int) -> None:
         """Queue host blocks that the disk has lost or never took, unless this save already has."""
         if self._writes is not None and self._last_job is None:
-            self._last_job = self._writes.add(self.namespace, self._head(blocks), new_blocks=0)
+            self._last_job = self._writes.add(self.namespace, self._head(blocks), 0, self._ranks)
 
     def _commit(self) -> None:
         window, writes = self._window, self._writes
@@ -124,13 +127,13 @@ class Save:
         key = self._head(window.stop)
         if self._pin is None:
             assert writes is not None
-            self._last_job = writes.add_staged(key, window)
+            self._last_job = writes.add_staged(key, window, self._ranks)
         elif self._depths()[DISK] > window.start:
             self._ledger.discard(HOST, window)  # A staged save won; its bytes must not change.
         else:
             self._ledger.commit(HOST, key, window)
             if writes is not None:
-                self._last_job = writes.add(self.namespace, key, len(window.slots))
+                self._last_job = writes.add(self.namespace, key, len(window.slots), self._ranks)
         self._forget_window()
 
     def _forget_window(self) -> None:

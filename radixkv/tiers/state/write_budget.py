@@ -1,10 +1,13 @@
 """Bounds what is written to the disk in a day, and spends that on the likeliest reuses."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from radixkv.core.namespace import Namespace
 from radixkv.radix.reuse import CLASS_COUNT, ReuseModel
 from radixkv.radix.tree import PrefixTree
+from radixkv.tiers.state.ledger import DISK
 
 DAY_NS = 86_400 * 10**9
 BURST_NS = 600 * 10**9
@@ -24,11 +27,16 @@ class WriteBudget:
         self._tree, self._model = tree, model
         self._size_bytes = BURST_NS * self._bytes_per_ns
         self._level_bytes, self._filled_at = 0.0, 0
+        """So it is full at once on a clock that counts from 1970, and starts empty in a replay."""
         self._offered_bytes = np.zeros(CLASS_COUNT)
 
-    def affordable(self, namespace: Namespace, key: bytes, start: int, most: int) -> int:
+    def affordable(
+        self, namespace: Namespace, key: bytes, start: int, most: int, ranks: Sequence[Namespace]
+    ) -> int:
         """How many of the blocks of `key` from `start` on to write now, up to `most`."""
-        size, now = namespace.slot_bytes, self._tree.clock
+        if (paid := self._paid_depth(key, ranks)) > start:
+            return min(paid - start, most)
+        size, now = namespace.slot_bytes * max(len(ranks), 1), self._tree.clock
         self._size_bytes = max(self._size_bytes, size)
         earned = (now - self._filled_at) * self._bytes_per_ns
         self._level_bytes, self._filled_at = min(self._level_bytes + earned, self._size_bytes), now
@@ -46,8 +54,16 @@ class WriteBudget:
                 depth = stop
         return min(worthy - start, most, int(self._level_bytes // size))
 
-    def spend(self, size_bytes: int) -> None:
-        self._level_bytes -= size_bytes
+    def spend(
+        self, namespace: Namespace, key: bytes, start: int, ranks: Sequence[Namespace]
+    ) -> None:
+        """The blocks of `key` from `start` on are being written."""
+        blocks = namespace.blocks(key) - max(self._paid_depth(key, ranks), start)
+        self._level_bytes -= blocks * namespace.slot_bytes * max(len(ranks), 1)
+
+    def _paid_depth(self, key: bytes, ranks: Sequence[Namespace]) -> int:
+        """A block is of use only with every rank's slice, so the first to write pays for all."""
+        return max((self._tree.match(rank, key)[DISK] for rank in ranks), default=0)
 
     def _is_worthy(self, kind: int) -> bool:
         chance = self._model.chance

@@ -1,7 +1,7 @@
 """Write-through: which saved blocks go to the disk next. One write is in flight at a time."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from radixkv.core.namespace import Namespace
@@ -28,6 +28,7 @@ class Job:
     unwritten_bytes: int
     pin: Pin | None = None
     staged: Run | None = None
+    ranks: Sequence[Namespace] = ()
     ended: bool = False
     revoked: bool = False
 
@@ -88,19 +89,30 @@ class WriteQueue:
         blocks = (share - self._unwritten_bytes) // namespace.slot_bytes
         return max(blocks, 0 if self._unwritten_bytes else 1)
 
-    def add(self, namespace: Namespace, key: bytes, new_blocks: int) -> Job:
+    def can_afford(
+        self, namespace: Namespace, key: bytes, start: int, ranks: Sequence[Namespace]
+    ) -> bool:
+        return self._budget is None or self._budget.affordable(namespace, key, start, 1, ranks) > 0
+
+    def add(
+        self, namespace: Namespace, key: bytes, new_blocks: int, ranks: Sequence[Namespace]
+    ) -> Job:
         """Queue a prefix that is in the host tier."""
         if self._queued_bytes >= MAX_QUEUED_BYTES and (self.fault or not new_blocks):
             self._ledger.faults.dropped_writes += 1
             return Job(namespace, key, 0, ended=True)
         if self.fault:
-            return self._append(Job(namespace, key, 0))
+            return self._append(Job(namespace, key, 0, ranks=ranks))
         pin = self._ledger.tree.pin(namespace, key, HOST)
-        return self._append(Job(namespace, key, new_blocks * namespace.slot_bytes, pin))
+        return self._append(
+            Job(namespace, key, new_blocks * namespace.slot_bytes, pin, ranks=ranks)
+        )
 
-    def add_staged(self, key: bytes, staged: Run) -> Job:
+    def add_staged(self, key: bytes, staged: Run, ranks: Sequence[Namespace]) -> Job:
         """Queue the last blocks of `key` from reserved slots, which now belong to the queue."""
-        job = self._append(Job(staged.namespace, key, staged.size_bytes, staged=staged))
+        job = self._append(
+            Job(staged.namespace, key, staged.size_bytes, staged=staged, ranks=ranks)
+        )
         if self.fault:
             self._let_go(job)
         return job
@@ -199,7 +211,7 @@ class WriteQueue:
 
         count = min(len(sources), max(1, WRITE_BYTES // namespace.slot_bytes), WINDOW_BLOCKS)
         if self._budget and not (
-            count := self._budget.affordable(namespace, job.key, start, count)
+            count := self._budget.affordable(namespace, job.key, start, count, job.ranks)
         ):
             ledger.faults.unaffordable_writes += 1
             return False
@@ -211,9 +223,9 @@ class WriteQueue:
             ledger.faults.dropped_writes += 1
             return False
 
-        if self._budget:
-            self._budget.spend(len(targets) * namespace.slot_bytes)
         key = namespace.head(job.key, start + len(targets))
+        if self._budget:
+            self._budget.spend(namespace, key, start, job.ranks)
         if staged is None:
             self._write_pins.append(tree.pin(namespace, key, HOST))
         else:

@@ -2,9 +2,11 @@
 
 import json
 import os
+import time
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from hashlib import sha256
+from hashlib import file_digest, sha256
 from pathlib import Path
 
 import torch
@@ -26,17 +28,33 @@ def fingerprint(model: transformers.PreTrainedModel, folder: Path | None, loaded
     The tensors' hash is remembered by the files' identity, size and times, provided that they had
     stopped changing when loading began, at `loaded_at_ns`.
     """
-    config = {k: v for k, v in model.config.to_dict().items() if k not in _INCIDENTAL_CONFIG}
-    settings = json.dumps(config, sort_keys=True, default=str)
-    files = _describe_files(folder, loaded_at_ns) if folder else None
+    settings = describe_config(model.config)
+    paths = (path for path in folder.rglob("*") if path.suffix in _MODEL_FILES) if folder else None
+    files = _describe_files(paths, loaded_at_ns) if paths else None
     if files is None:
         return digest(settings, hash_weights(model)).hex()
-    memo = _memo_folder() / digest(files, settings, transformers.__version__).hex()
-    weights = _recall(memo)
-    if weights is None:
-        weights = hash_weights(model)
-        _remember(memo, weights)
-    return digest(settings, weights).hex()
+    name = digest(files, settings, transformers.__version__)
+    return digest(settings, _remembered(name, lambda: hash_weights(model))).hex()
+
+
+def describe_config(config: transformers.PreTrainedConfig) -> str:
+    settings = {k: v for k, v in config.to_dict().items() if k not in _INCIDENTAL_CONFIG}
+    return json.dumps(settings, sort_keys=True, default=str)
+
+
+def hash_files(folder: Path, paths: Sequence[Path]) -> bytes:
+    """Hash files and their names within `folder`, for an engine that hides its loaded tensors."""
+
+    def hash_file(path: Path) -> bytes:
+        with path.open("rb") as file:
+            return digest(str(path.relative_to(folder)), file_digest(file, sha256).digest())
+
+    def hash_all() -> bytes:
+        with ThreadPoolExecutor() as threads:
+            return digest(*threads.map(hash_file, sorted(paths)))
+
+    files = _describe_files(paths, time.time_ns())
+    return hash_all() if files is None else _remembered(digest(files, str(folder)), hash_all)
 
 
 def hash_weights(model: torch.nn.Module) -> bytes:
@@ -49,10 +67,10 @@ def hash_weights(model: torch.nn.Module) -> bytes:
         return digest(*threads.map(hash_tensor, sorted(model.state_dict().items())))
 
 
-def _describe_files(folder: Path, loaded_at_ns: int) -> str | None:
+def _describe_files(paths: Iterable[Path], loaded_at_ns: int) -> str | None:
     files = []
     try:
-        for path in sorted(path for path in folder.rglob("*") if path.suffix in _MODEL_FILES):
+        for path in sorted(paths):
             stat = path.stat()
             # The change time as well, since a copy can preserve the modification time.
             if stat.st_ctime_ns > loaded_at_ns - SETTLE_NS:
@@ -67,6 +85,15 @@ def _describe_files(folder: Path, loaded_at_ns: int) -> str | None:
 def _memo_folder() -> Path:
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     return Path(cache, "radixkv", "fingerprints")
+
+
+def _remembered(name: bytes, compute: Callable[[], bytes]) -> bytes:
+    memo = _memo_folder() / name.hex()
+    weights = _recall(memo)
+    if weights is None:
+        weights = compute()
+        _remember(memo, weights)
+    return weights
 
 
 def _recall(memo: Path) -> bytes | None:

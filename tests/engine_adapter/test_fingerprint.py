@@ -73,3 +73,19 @@ def test_a_hub_name_is_remembered_too(reused, hashings, monkeypatch):
     monkeypatch.setattr(fingerprint, "SETTLE_NS", -(10**15))
     hits = [reused("openai-community/gpt2", device_size="32MiB") for _ in range(2)]
     assert (hits, len(hashings)) == ([0, 20], 1)
+
+
+def test_files_are_hashed_by_name_and_content_and_only_once(tmp_path, monkeypatch):
+    def hash_of(folder):
+        return fingerprint.hash_files(folder, list(folder.iterdir()))
+
+    monkeypatch.setattr(fingerprint, "SETTLE_NS", 0)
+    folder = save_model(tmp_path / "model")
+    original, copy = hash_of(folder), shutil.copytree(folder, tmp_path / "copy")
+    assert hash_of(copy) == original
+    (copy / "config.json").rename(copy / "config.old")
+    assert hash_of(copy) != original
+    with monkeypatch.context() as patch:
+        patch.delattr(fingerprint, "file_digest")
+        assert hash_of(folder) == original
+    assert hash_of(save_model(folder, seed=1)) != original

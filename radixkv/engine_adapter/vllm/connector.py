@@ -1,0 +1,175 @@
+"""vLLM's hooks, each passed to the half that it belongs to."""
+
+from typing import Any
+
+import torch
+from vllm.config import KVTransferConfig, VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+)
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import Request
+
+from radixkv.core.errors import ModelError
+from radixkv.engine_adapter.vllm import refusals
+from radixkv.engine_adapter.vllm.log import logger
+from radixkv.engine_adapter.vllm.messages import Greeting, Orders, Receipts
+from radixkv.engine_adapter.vllm.scheduler import Scheduler
+from radixkv.engine_adapter.vllm.worker import Worker
+from radixkv.sidecar.client import connect
+from radixkv.sidecar.endpoint import DEFAULT_TIMEOUT_S
+from radixkv.tiers.store import Store
+
+_SOURCES = {"host": CacheHitSource.HOST, "disk": CacheHitSource.DISK}
+
+
+class RadixKVConnector(KVConnectorBase_V1):  # type: ignore[misc]
+    """vLLM makes one for its scheduler and one for each worker.
+
+    It leaves out `SupportsHMA` on purpose. vLLM then gives all layers one block table, even where
+    only some have a sliding window, so a block is the KV of every layer.
+    """
+
+    _scheduler: Scheduler
+    _worker: Worker
+
+    def __init__(
+        self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
+    ) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        refusals.check_engine(vllm_config)
+        refusals.check_kv_cache(vllm_config, kv_cache_config)
+        self._store = _connect(self._kv_transfer_config)
+        policy = self._kv_transfer_config.kv_load_failure_policy
+        if role == KVConnectorRole.SCHEDULER and policy != "recompute":
+            logger.warning(
+                "kv_load_failure_policy is %r, so a request fails if its blocks are evicted or "
+                "damaged, or the sidecar dies, before they are loaded. Set it to 'recompute'.",
+                policy,
+            )
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> None:
+        """Any will do. This is the first hook, before vLLM fails less clearly on a hybrid model."""
+        refusals.check_engine(vllm_config)
+
+    @classmethod
+    def only_restores_canonical_kv(cls, kv_transfer_config: KVTransferConfig) -> bool:
+        return True
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
+    def shutdown(self) -> None:
+        for half in ("_scheduler", "_worker"):
+            if hasattr(self, half):
+                getattr(self, half).close()
+        self._store.close()
+
+    # In a worker
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        self._worker = Worker(self._store, self._vllm_config, self._kv_cache_config, kv_caches)
+
+    def get_handshake_metadata(self) -> Greeting:
+        return Greeting(self._worker.identity)
+
+    def start_load_kv(self, *_: Any, **__: Any) -> None:
+        """No forward pass needs this step's loads, so they start along with its saves."""
+
+    def wait_for_layer_load(self, *_: Any, **__: Any) -> None:
+        """Blocks move whole, not layer by layer."""
+
+    def save_kv_layer(self, *_: Any, **__: Any) -> None:
+        """Blocks move whole, not layer by layer."""
+
+    def wait_for_save(self) -> None:
+        self._worker.start(self._get_connector_metadata())
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        return self._worker.take_results()
+
+    def build_connector_worker_meta(self) -> Receipts | None:
+        return self._worker.take_receipts()
+
+    # In the scheduler
+
+    def set_xfer_handshake_metadata(self, metadata: dict[int, Greeting]) -> None:
+        if hasattr(self, "_scheduler"):  # The workers greet it again after a sleep.
+            return
+        identity = metadata[0].identity
+        if others := [rank for rank in metadata if metadata[rank].identity != identity]:
+            raise ModelError(f"ranks {others} have other weights or another KV layout than rank 0")
+        index = self._store.index(identity)
+        self._scheduler = Scheduler(index, self._vllm_config, self._kv_cache_manager)
+        logger.info("radixkv knows this model as %s", identity.model)
+
+    def on_new_request(self, request: Request) -> None:
+        self._scheduler.add(request)
+
+    def may_load_async(self, request: Request) -> bool:
+        return True
+
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        # Always asynchronously: vLLM samples from a synchronous load even if it failed.
+        tokens = self._scheduler.offer(request, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def update_state_after_alloc(
+        self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
+    ) -> None:
+        self._scheduler.admit(request, num_external_tokens)
+
+    def get_external_cache_hit_sources(
+        self, request: Request, num_external_tokens: int
+    ) -> dict[CacheHitSource, int]:
+        by_tier = self._scheduler.planned_hit(request).by_tier
+        return {_SOURCES.get(tier, self._cache_hit_source): n for tier, n in by_tier.items()}
+
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Orders:
+        return self._scheduler.end_step(scheduler_output)
+
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        self._scheduler.take_in(connector_output)
+
+    def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, None]:
+        self._scheduler.finish(request)
+        return False, None  # Saves hold their own blocks.
+
+    def has_pending_block_frees(self) -> bool:
+        return self._scheduler.saves.will_free_blocks
+
+    def has_pending_push_work(self) -> bool:
+        return self._scheduler.saves.busy
+
+    def reset_cache(self) -> bool:
+        self._scheduler.reset()
+        return True
+
+
+def _connect(config: KVTransferConfig) -> Store:
+    settings = dict(config.kv_connector_extra_config)
+    address, timeout_s = settings.pop("store", None), settings.pop("timeout_s", DEFAULT_TIMEOUT_S)
+    if settings:
+        raise ValueError(
+            f"kv_connector_extra_config takes 'store' and 'timeout_s', not {sorted(settings)}"
+        )
+    if not isinstance(address, str):
+        raise ValueError(
+            "kv_connector_extra_config needs the sidecar's address, "
+            f'as in {{"store": "unix:kv.sock"}}, but its "store" is {address!r}'
+        )
+    return connect(address, timeout_s=timeout_s)

@@ -1,0 +1,88 @@
+"""Everything besides the tokens that vLLM's KV depends on."""
+
+import secrets
+
+import vllm
+from vllm.config import VllmConfig
+from vllm.lora.request import LoRARequest
+from vllm.platforms import current_platform
+from vllm.v1.kv_cache_interface import KVCacheGroup
+
+from radixkv.core.namespace import digest, label_bytes
+from radixkv.engine_adapter.fingerprint import describe_config
+from radixkv.engine_adapter.vllm.messages import Labels
+from radixkv.engine_adapter.vllm.weights import Files, started_ns
+
+_MODEL_SETTINGS = ("dtype", "quantization", "quantization_config", "disable_sliding_window")
+_MEDIA_SETTINGS = (
+    "media_io_kwargs",
+    "mm_processor_kwargs",
+    "mm_encoder_attn_dtype",
+    "video_pruning_rate",
+    "video_pruning_method",
+)
+_LORA_SETTINGS = (
+    "lora_dtype",
+    "target_modules",
+    "enable_embedding_modules",
+    "enable_tower_connector_lora",
+    "enable_mixed_moe_lora_format",
+    "enable_moe_shared_loras",
+)
+_FIXED_ROPE_TYPES = ("default", "llama3")
+"""vLLM may fit any other position scaling to `max_model_len`."""
+
+
+def model_name(config: VllmConfig) -> str:
+    model = config.model_config
+    rope = getattr(model.hf_text_config, "rope_parameters", None)
+    return digest(
+        Files.of_model(config).hash(),
+        describe_config(model.hf_config),
+        _describe(model, _MODEL_SETTINGS),
+        _describe(model.multimodal_config, _MEDIA_SETTINGS),
+        model.max_model_len if rope and rope.get("rope_type") not in _FIXED_ROPE_TYPES else None,
+        model.architecture,
+        config.load_config.load_format,
+    ).hex()
+
+
+def layout_name(config: VllmConfig, group: KVCacheGroup) -> str:
+    """A backend packs its pages as it likes: by version, by GPU, and by a CPU's instruction set."""
+    layers = [config.compilation_config.static_forward_context[name] for name in group.layer_names]
+    packing = digest(
+        current_platform.device_name,
+        repr(current_platform.get_device_capability()),
+        config.cache_config.cache_dtype,
+        repr(group.kv_cache_specs),
+        *(layer.get_attn_backend().get_name() for layer in layers),
+        *(getattr(layer, "isa", None) for layer in layers),
+    )
+    order = config.cache_config.get_resolved_kv_cache_layout().name
+    return f"vllm-{vllm.__version__}/{order}/{packing.hex()}"
+
+
+class Labeller:
+    """Names what a request adds to the namespace."""
+
+    def __init__(self, config: VllmConfig) -> None:
+        self._started_ns = started_ns(config)
+        self._lora_settings = _describe(config.lora_config, _LORA_SETTINGS)
+        self._epoch: bytes | None = None
+
+    def labels(self, salt: str | None, lora: LoRARequest | None) -> Labels:
+        """May read an adapter's files. Raises if they are in doubt, or the salt is too long."""
+        label_bytes(salt, "cache_salt")
+        if lora is None:
+            return Labels(salt, self._epoch, None)
+        files = Files.of_lora(lora.lora_path, self._started_ns)
+        adapter = digest(files.hash(), lora.is_3d_lora_weight, self._lora_settings, self._epoch)
+        return Labels(salt, adapter, files)
+
+    def secede(self) -> None:
+        """From now on, share blocks with no other process, and with nothing saved so far."""
+        self._epoch = secrets.token_bytes(32)
+
+
+def _describe(settings: object, names: tuple[str, ...]) -> str | None:
+    return None if settings is None else repr([getattr(settings, name) for name in names])

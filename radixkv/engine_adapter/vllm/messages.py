@@ -1,0 +1,57 @@
+"""What the scheduler and the workers tell each other. vLLM carries it between their processes."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
+)
+
+from radixkv.core.hit import Hit
+from radixkv.core.namespace import Identity
+from radixkv.engine_adapter.vllm.keys import Tokens
+from radixkv.engine_adapter.vllm.weights import Files
+
+
+class Labels(NamedTuple):
+    """What a request adds to the namespace."""
+
+    salt: str | None
+    adapter: bytes | None
+    lora: Files | None
+    """The files that `adapter` stands for."""
+
+
+class Move(NamedTuple):
+    """A load or a save. `block_ids` hold the blocks of `tokens` from `start` to the end."""
+
+    tokens: Tokens
+    block_ids: list[int]
+    start: int
+    labels: Labels
+
+
+@dataclass
+class Greeting(KVConnectorHandshakeMetadata):  # type: ignore[misc]
+    identity: Identity
+
+
+@dataclass
+class Orders(KVConnectorMetadata):  # type: ignore[misc]
+    """The moves that every rank starts in one step: loads by request id, and saves by number."""
+
+    loads: dict[str, Move]
+    saves: dict[int, Move]
+
+
+@dataclass
+class Receipts(KVConnectorWorkerMetadata):  # type: ignore[misc]
+    """An entry for each move that a rank has ended. Ranks may end a move in different steps."""
+
+    loads: list[tuple[str, Hit]] = field(default_factory=list)
+    saves: list[int] = field(default_factory=list)
+
+    def aggregate(self, other: Self) -> "Receipts":
+        return Receipts(self.loads + other.loads, self.saves + other.saves)

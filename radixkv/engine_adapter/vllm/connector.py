@@ -136,7 +136,7 @@ class RadixKVConnector(KVConnectorBase_V1):  # type: ignore[misc]
     def get_external_cache_hit_sources(
         self, request: Request, num_external_tokens: int
     ) -> dict[CacheHitSource, int]:
-        by_tier = self._scheduler.planned_hit(request).by_tier
+        by_tier = self._scheduler.to_load(request).by_tier
         return {_SOURCES.get(tier, self._cache_hit_source): n for tier, n in by_tier.items()}
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Orders:

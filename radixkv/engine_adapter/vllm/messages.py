@@ -1,6 +1,6 @@
 """What the scheduler and the workers tell each other. vLLM carries it between their processes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -9,7 +9,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from radixkv.core.hit import Hit
 from radixkv.core.namespace import Identity
 from radixkv.engine_adapter.vllm.keys import Tokens
 from radixkv.engine_adapter.vllm.weights import Files
@@ -48,10 +47,9 @@ class Orders(KVConnectorMetadata):  # type: ignore[misc]
 
 @dataclass
 class Receipts(KVConnectorWorkerMetadata):  # type: ignore[misc]
-    """An entry for each move that a rank has ended. Ranks may end a move in different steps."""
+    """A save's number, once for each rank that has ended it. They may do so in different steps."""
 
-    loads: list[tuple[str, Hit]] = field(default_factory=list)
-    saves: list[int] = field(default_factory=list)
+    saves: list[int]
 
     def aggregate(self, other: Self) -> "Receipts":
-        return Receipts(self.loads + other.loads, self.saves + other.saves)
+        return Receipts(self.saves + other.saves)

@@ -1,9 +1,10 @@
 """The connector's half in vLLM's scheduler: it decides what to load and save, and moves nothing."""
 
+import time
 from dataclasses import dataclass, field
 
 from vllm.config import VllmConfig
-from vllm.utils.math_utils import cdiv
+from vllm.utils.math_utils import cdiv, round_down
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import KVCacheBlock, null_head_len
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -15,6 +16,7 @@ from radixkv.engine_adapter.vllm.identity import Labeller
 from radixkv.engine_adapter.vllm.keys import is_cacheable, key_tokens
 from radixkv.engine_adapter.vllm.lookups import Lookup, Lookups
 from radixkv.engine_adapter.vllm.messages import Labels, Move, Orders
+from radixkv.engine_adapter.vllm.reports import Report, Reports
 from radixkv.engine_adapter.vllm.saves import Saves
 from radixkv.tiers.index import Index
 
@@ -33,76 +35,83 @@ class _Progress:
     request: Request
     lookup: Lookup | None
     """For its next admission. vLLM admits it again after a preemption or a failed load."""
-    labels: Labels | None = None
-    """Set at admission, if it is cached at all."""
-    device_tokens: int = 0
-    saved_blocks: int = 0
-    loading: bool = False
+    report: Report | None
+    """Until it is sent."""
     failed_loads: int = 0
-    loaded: Hit = field(default_factory=Hit)
+
+    # These are of its latest admission.
+    labels: Labels | None = None
+    device_tokens: int = 0
+    to_load: Hit = field(default_factory=Hit)
+    saved_blocks: int = 0
+    computing: bool = False
+    """Until it is, vLLM's count of computed tokens includes those that are still being loaded."""
 
 
 class Scheduler:
     def __init__(self, index: Index, config: VllmConfig, manager: KVCacheManager) -> None:
-        self.identity, self._block_tokens = index.identity, index.block_tokens
-        self._manager, self._role = manager, config.kv_transfer_config
+        self._manager, self._block_tokens = manager, index.block_tokens
+        self._may_load = config.kv_transfer_config.is_kv_consumer
+        self._may_save = config.kv_transfer_config.is_kv_producer
+        (group,) = manager.kv_cache_config.kv_cache_groups
+        # vLLM frees the blocks behind a sliding window, so those cannot wait for a full run.
+        run_tokens = 1 if group.sliding_window_reach else ANSWER_SAVE_TOKENS
+        self._run_blocks = cdiv(run_tokens, index.block_tokens)
         self._labeller = Labeller(config)
         self._lookups = Lookups(index, self._labeller)
+        self._reports = Reports(index)
         self.saves = Saves(manager.block_pool, index.identity.ranks)
         self._requests: dict[str, _Progress] = {}
         self._loads: dict[str, Move] = {}
         self._load_blocks = 0
-        self._may_load, self._may_save = self._role.is_kv_consumer, self._role.is_kv_producer
-        (group,) = manager.kv_cache_config.kv_cache_groups
-        # vLLM frees the blocks behind a sliding window, so those cannot wait for a full run.
-        self._run_blocks = (
-            1 if group.sliding_window_reach else ANSWER_SAVE_TOKENS // group.block_size
-        )
 
     def add(self, request: Request) -> None:
         if is_cacheable(request):
-            self._requests[request.request_id] = _Progress(request, self._look_up(request))
+            lookup = self._look_up(request)
+            self._requests[request.request_id] = _Progress(request, lookup, Report(lookup))
 
     def offer(self, request: Request, device_tokens: int) -> int | None:
         """How many tokens to load after those on the device, or None to be asked again."""
         if (progress := self._requests.get(request.request_id)) is None:
             return 0
-        progress.device_tokens = device_tokens
         lookup = progress.lookup = progress.lookup or self._look_up(request)
         if lookup.pending:
             self._lookups.send_and_wait_briefly()
         if lookup.pending:
             return None
-        tokens = self._tokens_to_load(progress, lookup.hit)
-        return None if tokens and self._load_blocks >= LOAD_BLOCKS_PER_STEP else tokens
+        found = _slice(lookup.hit, device_tokens, self._reusable_tokens(request))
+        if not self._should_load(progress, found):
+            found = Hit()
+        elif self._load_blocks >= LOAD_BLOCKS_PER_STEP:
+            return None
+        progress.device_tokens, progress.to_load = device_tokens, found
+        return found.tokens
 
     def admit(self, request: Request, load_tokens: int) -> None:
         """vLLM has given the request blocks. It says so again when a load has ended."""
         progress = self._requests.get(request.request_id)
         if progress is None or (lookup := progress.lookup) is None:
             return
-        progress.lookup, progress.labels = None, lookup.labels
+        progress.lookup, progress.labels, progress.computing = None, lookup.labels, False
+        progress.to_load = _slice(progress.to_load, 0, load_tokens)
         progress.saved_blocks = lookup.hit.tokens // self._block_tokens
-        progress.loaded = _slice(lookup.hit, progress.device_tokens, load_tokens)
         if load_tokens:
             start = progress.device_tokens // self._block_tokens
             move, _ = self._move(progress, start, start + cdiv(load_tokens, self._block_tokens))
             self._loads[request.request_id] = move
             self._load_blocks += len(move.block_ids)
-            progress.loading = True
+        elif progress.saved_blocks:
+            progress.saved_blocks -= 1  # Saving a stored block again marks its prefix as used.
 
-    def planned_hit(self, request: Request) -> Hit:
-        return self._requests[request.request_id].loaded
+    def to_load(self, request: Request) -> Hit:
+        return self._requests[request.request_id].to_load
 
     def end_step(self, step: SchedulerOutput) -> Orders:
         for request_id, new_tokens in step.num_scheduled_tokens.items():
             if progress := self._requests.get(request_id):
-                request = progress.request
-                # Drafts, and tokens that are still being sampled, may run ahead of the known ones.
-                computed = min(request.num_computed_tokens + new_tokens, request.num_tokens)
-                in_prompt = request.num_computed_tokens < request.num_prompt_tokens
-                self._save(progress, computed, 1 if in_prompt else self._run_blocks)
+                self._compute(progress, new_tokens)
         self._lookups.end_step()
+        self._reports.end_step()
         loads, self._loads, self._load_blocks = self._loads, {}, 0
         return Orders(loads, self.saves.take_unsent())
 
@@ -110,16 +119,18 @@ class Scheduler:
         if receipts := output.kv_connector_worker_meta:
             for number in receipts.saves:
                 self.saves.end_on_one_rank(number)
-        for request_id in output.finished_recving or ():
+        for request_id in output.failed_recving:
             if progress := self._requests.get(request_id):
-                progress.loading = False
-                progress.failed_loads += request_id in output.failed_recving
+                progress.failed_loads += 1
 
     def finish(self, request: Request) -> None:
-        progress = self._requests.pop(request.request_id, None)
-        if progress and not progress.loading:  # vLLM counts a load's tokens before they arrive.
+        if (progress := self._requests.pop(request.request_id, None)) is None:
+            return
+        if progress.report and progress.report.computed_from:
+            self._reports.add(progress.report, answered=request.num_output_tokens > 0)
+        if progress.computing:
             computed = request.num_computed_tokens - request.num_in_flight_tokens
-            self._save(progress, min(computed, request.num_tokens - 1), 1)
+            self._save(progress, min(computed, request.num_tokens - 1), min_blocks=1)
 
     def reset(self) -> None:
         """vLLM asks for this when its weights may change, after which the fingerprint is void."""
@@ -129,22 +140,43 @@ class Scheduler:
 
     def close(self) -> None:
         self._lookups.close()
+        self._reports.close()
+
+    def _should_load(self, progress: _Progress, found: Hit) -> bool:
+        """The one place that may decline a load. `found` is what the device lacks, by tier."""
+        return bool(found) and self._may_load and progress.failed_loads < MAX_FAILED_LOADS
 
     def _look_up(self, request: Request) -> Lookup:
         tokens = key_tokens(request, request.num_tokens, self._block_tokens)
         return self._lookups.add(Lookup(tokens, request.cache_salt or None, request.lora_request))
 
-    def _tokens_to_load(self, progress: _Progress, found: Hit) -> int:
-        """The one place that decides how much of what was found is worth loading."""
-        request = progress.request
-        if not self._may_load or progress.failed_loads >= MAX_FAILED_LOADS:
-            return 0
-        usable = min(found.tokens, request.get_max_cache_hit_length())
-        return max(0, usable - usable % self._block_tokens - progress.device_tokens)
+    def _reusable_tokens(self, request: Request) -> int:
+        """Whole blocks, short of the last token: that one is computed, for its logits."""
+        return int(round_down(request.num_tokens - 1, self._block_tokens))
+
+    def _compute(self, progress: _Progress, new_tokens: int) -> None:
+        """The coming forward pass computes `new_tokens` of the request."""
+        request, report, progress.computing = progress.request, progress.report, True
+        if report and report.computed_from is None:
+            self._settle(progress, report)
+        elif report and request.num_output_tokens:
+            self._reports.add(report, answered=True)
+            progress.report = None
+        # Drafts, and tokens that are still being sampled, may run ahead of the known ones.
+        computed = min(request.num_computed_tokens + new_tokens, request.num_tokens)
+        in_prompt = request.num_computed_tokens < request.num_prompt_tokens
+        self._save(progress, computed, min_blocks=1 if in_prompt else self._run_blocks)
+
+    def _settle(self, progress: _Progress, report: Report) -> None:
+        on_device = {"device": progress.device_tokens} if progress.device_tokens else {}
+        report.hit = Hit(on_device | progress.to_load.by_tier)
+        report.found_tokens = min(report.lookup.hit.tokens, self._reusable_tokens(progress.request))
+        report.declined = report.hit.tokens < report.found_tokens and not progress.failed_loads
+        report.computed_from = time.monotonic()
 
     def _save(self, progress: _Progress, computed_tokens: int, min_blocks: int) -> None:
         start, stop = progress.saved_blocks, computed_tokens // self._block_tokens
-        if stop - start < max(min_blocks, 1) or progress.labels is None:
+        if stop - start < min_blocks or progress.labels is None:
             return
         if self._may_save and not self.saves.full:
             progress.saved_blocks = stop
@@ -161,11 +193,11 @@ class Scheduler:
         return Move(tokens, [block.block_id for block in blocks], start, progress.labels), blocks
 
 
-def _slice(hit: Hit, start: int, count: int) -> Hit:
-    """The tiers of `count` tokens from `start` on. A hit lists its tiers in the prefix's order."""
+def _slice(hit: Hit, start: int, stop: int) -> Hit:
+    """The tiers of the tokens from `start` to `stop`. A hit lists tiers in the prefix's order."""
     by_tier, at = {}, 0
     for tier, tokens in hit.by_tier.items():
-        if (overlap := min(at + tokens, start + count) - max(at, start)) > 0:
+        if (overlap := min(at + tokens, stop) - max(at, start)) > 0:
             by_tier[tier] = overlap
         at += tokens
     return Hit(by_tier)

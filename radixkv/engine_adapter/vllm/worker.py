@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from threading import Event
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from vllm.config import VllmConfig
@@ -30,7 +30,7 @@ SAVE_GRACE_S = 0.5
 
 
 class Worker:
-    """Every move ends in a receipt, however it fails. The model's thread never waits for one."""
+    """Every move's end is made known, however it fails. The model's thread never waits for one."""
 
     def __init__(
         self,
@@ -49,14 +49,14 @@ class Worker:
             layout=layout_name(config, group),
             rank=get_tensor_model_parallel_rank(),
             ranks=config.parallel_config.tensor_parallel_size,
+            count_loads=False,
         )
         self.identity = self._cache.identity
         self._stream = CopyStream.for_device(pages[0].device)
         self._starter = Workers(1, "vllm-moves")
-        self._receipts = Receipts()
         # Other threads append to these.
         self._save_deadlines: deque[tuple[float, Event]] = deque()
-        self._ended_loads: deque[tuple[str, Move, Hit | None]] = deque()
+        self._ended_loads: deque[tuple[str, bool]] = deque()
         self._ended_saves: deque[int] = deque()
 
     def start(self, orders: Orders) -> None:
@@ -70,21 +70,17 @@ class Worker:
     def take_results(self) -> KVConnectorTransferResults:
         results = KVConnectorTransferResults()
         while self._ended_loads:
-            request_id, move, hit = self._ended_loads.popleft()
+            request_id, whole = self._ended_loads.popleft()
             results.finished_recving.add(request_id)
-            if hit and hit.tokens == len(move.block_ids) * self._cache.block_tokens:
-                self._receipts.loads.append((request_id, hit))
-            else:
-                # As a whole: a sliding window's earlier blocks were never loaded, so vLLM cannot
-                # resume from the middle. The scheduler looks again for what is left.
+            if not whole:
+                # Not by block: vLLM would resume from the first bad one, whose sliding window may
+                # reach blocks that were never loaded. The scheduler looks again for what is left.
                 results.failed_recving.add(request_id)
         return results
 
     def take_receipts(self) -> Receipts | None:
-        receipts, self._receipts = self._receipts, Receipts()
-        while self._ended_saves:
-            receipts.saves.append(self._ended_saves.popleft())
-        return receipts if receipts.loads or receipts.saves else None
+        saves = [self._ended_saves.popleft() for _ in range(len(self._ended_saves))]
+        return Receipts(saves) if saves else None
 
     def close(self) -> None:
         """Hand the store every move that has been ordered, so that its `close` waits for them."""
@@ -101,7 +97,8 @@ class Worker:
                 self._save_deadlines.append((time.monotonic() + SAVE_GRACE_S, hurry))
 
     def _end_load(self, request_id: str, move: Move, hit: Hit | None) -> None:
-        self._ended_loads.append((request_id, move, hit))
+        whole = hit is not None and hit.tokens == len(move.block_ids) * self._cache.block_tokens
+        self._ended_loads.append((request_id, whole))
 
     def _end_save(self, number: int, _: int | None) -> None:
         self._ended_saves.append(number)
@@ -112,7 +109,7 @@ def _begin(
 ) -> Event | None:
     """Start a move, and return its `hurry`. `end` is given its result, or None if it raised."""
 
-    def finish(future: Future[Any]) -> None:
+    def finish(future: Future[T]) -> None:
         if error := future.exception():
             logger.warning_once("going on without the cache: %s", repr(error))
         end(None if error else future.result())

@@ -1,0 +1,204 @@
+"""`vllm serve` with SmolLM2, compared with a server that has no connector."""
+
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
+
+import radixkv
+from tests.engines.vllm.faults import flip_a_bit
+from tests.engines.vllm.server import Server
+from tests.sidecar.processes import SidecarProcess
+
+pytestmark = [pytest.mark.download, pytest.mark.timeout(600)]
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BLOCK_TOKENS = 128
+BLOCK_BYTES = BLOCK_TOKENS * 30 * 2 * 3 * 64 * 4
+# There is room for 12 blocks. The crowd's prompts take all of them, and each answer needs one more.
+FLAGS = ("--dtype", "float32", "--max-model-len", "1024", "--num-gpu-blocks-override", "13")
+FLAGS += ("--kv-cache-memory-bytes", str(256 << 20))
+CROWD_ANSWER = 12
+
+
+@pytest.fixture(scope="module")
+def prompts():
+    text = Path(radixkv.__file__).with_name("cli").joinpath("demo", "handbook.txt").read_text()
+    tokens = AutoTokenizer.from_pretrained(MODEL).encode(text)
+    assert len(tokens) > 420
+    return SimpleNamespace(
+        long=tokens[:400],
+        whole=tokens[: 2 * BLOCK_TOKENS],
+        siblings=[tokens[:300] + tokens[at : at + 20] for at in (10, 50, 90)],
+        crowd=[tokens[at : at + 3 * BLOCK_TOKENS - 5] for at in (5, 15, 25, 35)],
+    )
+
+
+@pytest.fixture(scope="module")
+def sockets():
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
+@pytest.fixture(scope="module")
+def expected(sockets, prompts):
+    with Server(MODEL, sockets, *FLAGS, cached=False) as server:
+        return SimpleNamespace(
+            long=server.complete(prompts.long),
+            whole=server.complete(prompts.whole),
+            siblings=[server.complete(prompt) for prompt in prompts.siblings],
+            crowd=[server.complete(prompt, CROWD_ANSWER) for prompt in prompts.crowd],
+        )
+
+
+@pytest.fixture(scope="module")
+def store(sockets, prompts, expected, tmp_path_factory):
+    """A sidecar, holding what a first server saved. The long prompt is first on its disk."""
+    disk = tmp_path_factory.mktemp("kv")
+    flags = ["--listen", f"unix:{sockets}/kv.sock", "--host-size", "512MiB"]
+    flags += ["--disk-path", str(disk), "--disk-size", "512MiB"]
+    sidecar = SidecarProcess(sockets / "sidecar.log", *flags)
+    try:
+        with Server(MODEL, sockets, *FLAGS) as first:
+            saved = first.complete(prompts.long)
+            first.empty_device()
+        assert saved.cached_tokens == 0
+        saved.assert_same(expected.long)
+        yield SimpleNamespace(sidecar=sidecar, disk=disk, flags=flags)
+    finally:
+        sidecar.kill()
+
+
+def copy_model(folder):
+    """The same weights, in a folder that the first server never saw."""
+    return shutil.copytree(
+        snapshot_download(MODEL, local_files_only=True, ignore_patterns="*"), folder
+    )
+
+
+@contextmanager
+def counting(server):
+    """Gives the tokens that vLLM's own metrics count meanwhile, by tier."""
+    before, counted = server.cached_by_tier(), {}
+    yield counted
+    server.empty_device()
+    counted |= server.cached_by_tier() - before
+
+
+class TestASecondServer:
+    """These share a server and run in order, since the later ones restart and damage the store."""
+
+    @pytest.fixture(scope="class")
+    def server(self, sockets, store, tmp_path_factory):
+        with Server(
+            copy_model(tmp_path_factory.mktemp("copy") / "model"), sockets, *FLAGS
+        ) as server:
+            yield server
+
+    def test_loads_from_ram(self, server, prompts, expected):
+        with counting(server) as tiers:
+            answer = server.complete(prompts.long)
+        assert (answer.cached_tokens, tiers) == (384, {"host": 384})
+        answer.assert_same(expected.long)
+
+    def test_computes_the_last_block_of_a_prompt_that_hits_in_full(self, server, prompts, expected):
+        with counting(server) as tiers:
+            answer = server.complete(prompts.whole)
+        assert (answer.cached_tokens, tiers) == (128, {"host": 128})
+        answer.assert_same(expected.whole)
+
+    def test_serves_concurrent_requests(self, server, prompts, expected):
+        with counting(server) as tiers, ThreadPoolExecutor() as threads:
+            answers = list(threads.map(server.complete, prompts.siblings))
+        assert tiers["host"] >= 256  # One that comes late finds the prefix on the device.
+        for answer, reference in zip(answers, expected.siblings, strict=True):
+            assert answer.cached_tokens == 256
+            answer.assert_same(reference)
+
+    def test_resumes_preempted_requests(self, server, prompts, expected):
+        def complete(prompt):
+            return server.complete(prompt, CROWD_ANSWER)
+
+        def preemptions():
+            return server.metric("vllm:num_preemptions")[0].value
+
+        for cached_tokens in 0, 256:
+            before = preemptions()
+            with ThreadPoolExecutor() as threads:
+                answers = list(threads.map(complete, prompts.crowd))
+            server.empty_device()
+            assert preemptions() > before
+            for answer, reference in zip(answers, expected.crowd, strict=True):
+                assert answer.cached_tokens == cached_tokens
+                answer.assert_same(reference)
+
+    def test_gives_another_salt_nothing(self, server, prompts):
+        assert server.complete(prompts.long, salt="tenant").cached_tokens == 0
+        server.empty_device()
+        assert server.complete(prompts.long, salt="tenant").cached_tokens == 384
+        server.empty_device()
+
+    def test_loads_from_disk_after_the_sidecar_restarts(self, server, store, prompts, expected):
+        assert store.sidecar.terminate() == 0
+        store.sidecar.start()
+        server.wait_for_sidecar()
+        with counting(server) as tiers:
+            answer = server.complete(prompts.long)
+        assert (answer.cached_tokens, tiers) == (384, {"disk": 384})
+        answer.assert_same(expected.long)
+
+    def test_survives_the_sidecars_death_in_a_load(self, server, store, prompts, expected):
+        assert store.sidecar.terminate() == 0
+        command = [sys.executable, "-m", "tests.engines.vllm.faults", "sidecar", *store.flags]
+        with subprocess.Popen(command) as dying:
+            try:
+                server.wait_for_sidecar()
+                with counting(server) as tiers:
+                    answer = server.complete(prompts.long)
+                assert dying.poll() == -signal.SIGKILL
+            finally:
+                dying.kill()
+        store.sidecar.start()
+        assert (answer.cached_tokens, tiers) == (0, {"disk": 384})  # It counts loads as they begin.
+        answer.assert_same(expected.long)
+
+    def test_stops_at_a_damaged_block_and_repairs_it(self, server, store, prompts, expected):
+        assert store.sidecar.terminate() == 0
+        flip_a_bit(store.disk, 2, BLOCK_BYTES)
+        store.sidecar.start()
+        server.wait_for_sidecar()
+        for cached_tokens in 256, 384:
+            answer = server.complete(prompts.long)
+            server.empty_device()
+            assert answer.cached_tokens == cached_tokens
+            answer.assert_same(expected.long)
+
+
+def assert_misses_and_then_hits(server, prompt):
+    for cached_tokens in 0, 384:
+        assert server.complete(prompt, max_tokens=1).cached_tokens == cached_tokens
+        server.empty_device()
+
+
+def test_another_dtype_gets_nothing(sockets, store, prompts):
+    with Server(MODEL, sockets, *FLAGS, "--dtype", "bfloat16") as server:
+        assert_misses_and_then_hits(server, prompts.long)
+
+
+def test_other_weights_get_nothing(sockets, store, prompts, tmp_path):
+    model = copy_model(tmp_path / "model")
+    weights = load_file(model / "model.safetensors")
+    weights["model.layers.0.self_attn.k_proj.weight"][0, 0] += 1
+    save_file(weights, model / "model.safetensors")
+    with Server(model, sockets, *FLAGS) as server:
+        assert_misses_and_then_hits(server, prompts.long)

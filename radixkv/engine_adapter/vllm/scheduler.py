@@ -79,13 +79,12 @@ class Scheduler:
             self._lookups.send_and_wait_briefly()
         if lookup.pending:
             return None
-        found = _slice(lookup.hit, device_tokens, self._reusable_tokens(request))
-        if not self._should_load(progress, found):
-            found = Hit()
-        elif self._load_blocks >= LOAD_BLOCKS_PER_STEP:
+        if self._load_blocks >= LOAD_BLOCKS_PER_STEP and lookup.hit.tokens > device_tokens:
             return None
-        progress.device_tokens, progress.to_load = device_tokens, found
-        return found.tokens
+        found = _slice(lookup.hit, device_tokens, self._reusable_tokens(request))
+        progress.device_tokens = device_tokens
+        progress.to_load = found if found and self._should_load(progress, found) else Hit()
+        return progress.to_load.tokens
 
     def admit(self, request: Request, load_tokens: int) -> None:
         """vLLM has given the request blocks. It says so again when a load has ended."""
@@ -144,7 +143,7 @@ class Scheduler:
 
     def _should_load(self, progress: _Progress, found: Hit) -> bool:
         """The one place that may decline a load. `found` is what the device lacks, by tier."""
-        return bool(found) and self._may_load and progress.failed_loads < MAX_FAILED_LOADS
+        return self._may_load and progress.failed_loads < MAX_FAILED_LOADS
 
     def _look_up(self, request: Request) -> Lookup:
         tokens = key_tokens(request, request.num_tokens, self._block_tokens)

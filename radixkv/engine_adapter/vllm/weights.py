@@ -47,11 +47,13 @@ class Files(NamedTuple):
     def check_unchanged(self) -> None:
         if self.since_ns is None:
             return
-        for path in self._paths():
-            if max(path.stat().st_ctime_ns, path.lstat().st_ctime_ns) > self.since_ns:
+        # Old files can be swapped in too, by renaming a folder or by moving a link.
+        paths = [*self._paths(), self.folder]
+        links = [path for path in (*paths, *self.folder.parents) if path.is_symlink()]
+        for path, stat in [(p, p.stat()) for p in paths] + [(p, p.lstat()) for p in links]:
+            if stat.st_ctime_ns > self.since_ns:
                 raise ModelError(
-                    f"{path} was written after vLLM started, so there is no telling "
-                    "which weights it loaded"
+                    f"{path} changed after vLLM started, so there is no telling what it loaded"
                 )
 
     def _paths(self) -> list[Path]:

@@ -12,7 +12,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
-from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 
 from radixkv.core.hit import Hit
 from radixkv.engine_adapter.vllm.identity import layout_name, model_name
@@ -40,8 +40,7 @@ class Worker:
         layers: dict[str, torch.Tensor],
     ) -> None:
         (group,) = kv_cache.kv_cache_groups
-        # A backend with smaller blocks than the scheduler's has several rows for each.
-        pages = [layers[name].unflatten(0, (kv_cache.num_blocks, -1)) for name in group.layer_names]
+        pages = [_by_block(layers[name], spec) for name, spec in group.kv_cache_specs.items()]
         self._cache = store.attach(
             pages,
             model_name(config),
@@ -102,6 +101,12 @@ class Worker:
 
     def _end_save(self, number: int, _: int | None) -> None:
         self._ended_saves.append(number)
+
+
+def _by_block(layer: torch.Tensor, spec: KVCacheSpec) -> torch.Tensor:
+    """A layer is [row, head, token, content]. A backend may split each block into several rows."""
+    rows: torch.Tensor = layer.unflatten(0, (-1, spec.num_states // layer.shape[2]))
+    return rows
 
 
 def _begin(

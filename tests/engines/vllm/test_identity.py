@@ -1,13 +1,16 @@
 """What must tell two requests' blocks apart, and what must not."""
 
 import shutil
+import time
 
 import numpy as np
 import pytest
 from PIL import Image
 from vllm.lora.request import LoRARequest
+from vllm.v1.attention.backends import cpu_attn
 
 import radixkv
+from radixkv.engine_adapter.vllm.weights import Files
 from tests.engines.vllm.models import (
     IMAGE_TOKEN,
     prompt,
@@ -34,6 +37,14 @@ def test_settings_that_change_the_kv_miss_and_others_hit(sidecar, run_engine, mo
     other_rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
     assert cached_tokens(hf_overrides=other_rope) == 0
     assert cached_tokens(max_model_len=256, enable_prefix_caching=False) == 64
+
+
+def test_another_packing_of_pages_of_the_same_shape_misses(sidecar, run_engine, model, monkeypatch):
+    cold = run_engine(model).generate(TOKENS)
+    monkeypatch.setattr(cpu_attn, "_get_attn_isa", lambda *_: "vec16")
+    repacked = run_engine(model).generate(TOKENS)
+    assert repacked.cached_tokens == 0
+    repacked.assert_same(cold)
 
 
 def test_scaled_positions_depend_on_the_context_length(sidecar, run_engine, tmp_path):
@@ -79,6 +90,29 @@ def test_a_lora_written_while_vllm_runs_is_not_cached(
     engine.drain()
     assert engine.generate(TOKENS, lora=lora).cached_tokens == 0
     assert stored_blocks(socket_path) == 0
+
+
+@pytest.mark.parametrize("swap", ["link", "link above", "rename"])
+def test_old_files_that_are_swapped_in_count_as_changed(tmp_path, swap):
+    for seed, name in enumerate("ab"):
+        (tmp_path / name).mkdir()
+        save_lora(tmp_path / name / "lora", seed)
+    folder, link = tmp_path / "a" / "lora", tmp_path / "link"
+    tail = "lora" if swap == "link" else ""
+    link.symlink_to(tmp_path / "a" / tail)
+    name = {"link": link, "link above": link / "lora", "rename": folder}[swap]
+    files = Files.of_lora(str(name), time.time_ns())
+    files.check_unchanged()
+
+    time.sleep(0.05)  # File times are coarser than the clock.
+    if swap == "rename":
+        folder.rename(tmp_path / "old")
+        (tmp_path / "b" / "lora").rename(folder)
+    else:
+        link.unlink()
+        link.symlink_to(tmp_path / "b" / tail)
+    with pytest.raises(radixkv.ModelError, match="changed after vLLM started"):
+        files.hash()
 
 
 def test_images_are_told_apart(sidecar, run_engine, tmp_path):

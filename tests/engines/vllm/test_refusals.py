@@ -67,7 +67,7 @@ def test_weights_that_are_replaced_while_vllm_starts(run_engine, tmp_path, monke
         (other / "model.safetensors").replace(model / "model.safetensors")
 
     monkeypatch.setattr(DefaultModelLoader, "load_weights", load_and_replace)
-    with pytest.raises(ModelError, match="safetensors was written after vLLM started"):
+    with pytest.raises(ModelError, match="safetensors changed after vLLM started"):
         run_engine(model)
 
 

@@ -1,9 +1,13 @@
 """Loads and saves against the rest of vLLM's scheduler."""
 
+from threading import Event
+
 import pytest
 from vllm.platforms.cpu import CpuPlatform
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
 from radixkv.engine_adapter.vllm import scheduler
+from radixkv.tiers.disk.tier import DiskTier
 from tests.engines.vllm.engine import connector
 from tests.engines.vllm.faults import flip_a_bit
 from tests.engines.vllm.models import BLOCK_BYTES, prompt, save_model
@@ -30,6 +34,17 @@ def test_a_load_continues_a_device_hit(sidecar, run_engine, model):
     engine.drain()
     engine.answers[request].assert_same(cold)
     assert engine.cached_by_tier() == {"device": 64, "host": 64 + 128}
+
+
+def test_a_backend_that_splits_each_block(sidecar, run_engine, model, monkeypatch):
+    sizes = staticmethod(lambda *_: [32])
+    monkeypatch.setattr(CPUAttentionBackend, "get_supported_kernel_block_sizes", sizes)
+    engine, tokens = run_engine(model, block_size=64), prompt(1, 200)
+    (runner,) = engine.llm.collective_rpc(lambda worker: worker.model_runner)
+    assert runner.kernel_block_sizes == [32]
+    cold, again = engine.generate(tokens), engine.generate(tokens)
+    assert again.cached_tokens == 192
+    again.assert_same(cold)
 
 
 def test_a_device_hit_keeps_its_prefix_from_eviction(run_sidecar, run_engine, model):
@@ -77,6 +92,19 @@ def test_a_save_holds_its_blocks_through_preemption(sidecar, run_engine, model, 
     again = engine.generate(prompts[-1], max_tokens=8)
     assert again.cached_tokens == 96
     again.assert_same(cold[-1])
+
+
+@pytest.mark.parametrize("mode", ["local"])
+def test_a_save_drops_its_tail_rather_than_hold_blocks_for_a_stuck_disk(
+    open_store, run_engine, model, monkeypatch, cleanup
+):
+    store, unstuck, write = open_store(host_size=8 * BLOCK_BYTES), Event(), DiskTier.write
+    monkeypatch.setattr(DiskTier, "write", lambda *arguments: unstuck.wait() and write(*arguments))
+    engine = run_engine(model)
+    cleanup.callback(unstuck.set)
+    engine.generate(prompt(1, 200))
+    assert store.stats().faults.dropped_saves == 1
+    assert engine.generate(prompt(1, 200)).cached_tokens == 4 * 32  # Half of RAM may be unwritten.
 
 
 def test_an_aborted_load_keeps_its_blocks_until_it_ends(sidecar, run_engine, model, stall):

@@ -1,5 +1,7 @@
 """`vllm serve` with SmolLM2, compared with a server that has no connector."""
 
+import os
+import re
 import shutil
 import signal
 import subprocess
@@ -202,3 +204,17 @@ def test_other_weights_get_nothing(sockets, store, prompts, tmp_path):
     save_file(weights, model / "model.safetensors")
     with Server(model, sockets, *FLAGS) as server:
         assert_misses_and_then_hits(server, prompts.long)
+
+
+def test_the_offline_example_reuses_its_first_run(run_sidecar, socket_path):
+    run_sidecar(host_size="64MiB")
+    example = Path(radixkv.__file__).parents[1] / "examples" / "vllm_offline.py"
+    command = [sys.executable, example, "--store", f"unix:{socket_path}", "--enforce-eager"]
+    in_one_process = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+
+    def run():
+        output = subprocess.check_output([*command, *FLAGS], env=in_one_process, text=True)
+        return re.search(r"Reused (\d+) of \d+ tokens: (.+)", output).groups()
+
+    (cold, answer), again = run(), run()
+    assert (cold, again) == ("0", ("256", answer))

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from radixkv.transfer.pages import Pages
-from tests.engines.vllm.models import save_model
 
-# vLLM's CPU backend, with Triton interpreted. It reads these on import.
+# vLLM's CPU backend, with Triton interpreted. Both read these on import, and transformers imports
+# Triton, so the fixtures below import them late.
 os.environ.update(
     VLLM_TARGET_DEVICE="cpu",
     TRITON_INTERPRET="1",
@@ -52,6 +52,8 @@ def run_engine(socket_path, cleanup, monkeypatch):
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
+    from tests.engines.vllm.models import save_model
+
     return save_model(tmp_path_factory.mktemp("model"))
 
 

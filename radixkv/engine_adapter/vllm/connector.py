@@ -29,7 +29,7 @@ from radixkv.tiers.store import Store
 _SOURCES = {"host": CacheHitSource.HOST, "disk": CacheHitSource.DISK}
 
 
-class RadixKVConnector(KVConnectorBase_V1):  # type: ignore[misc]
+class RadixKVConnector(KVConnectorBase_V1):
     """vLLM makes one for its scheduler and one for each worker.
 
     It leaves out `SupportsHMA` on purpose. vLLM then gives all layers one block table, even where

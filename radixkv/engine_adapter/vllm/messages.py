@@ -33,12 +33,12 @@ class Move(NamedTuple):
 
 
 @dataclass
-class Greeting(KVConnectorHandshakeMetadata):  # type: ignore[misc]
+class Greeting(KVConnectorHandshakeMetadata):
     identity: Identity
 
 
 @dataclass
-class Orders(KVConnectorMetadata):  # type: ignore[misc]
+class Orders(KVConnectorMetadata):
     """The moves that every rank starts in one step: loads by request id, and saves by number."""
 
     loads: dict[str, Move]
@@ -46,7 +46,7 @@ class Orders(KVConnectorMetadata):  # type: ignore[misc]
 
 
 @dataclass
-class Receipts(KVConnectorWorkerMetadata):  # type: ignore[misc]
+class Receipts(KVConnectorWorkerMetadata):
     """A save's number, once for each rank that has ended it. They may do so in different steps."""
 
     saves: list[int]

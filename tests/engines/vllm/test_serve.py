@@ -20,6 +20,7 @@ from transformers import AutoTokenizer
 import radixkv
 from tests.engines.vllm.faults import flip_a_bit
 from tests.engines.vllm.server import Server
+from tests.helpers import EXAMPLES
 from tests.sidecar.processes import SidecarProcess
 
 pytestmark = [pytest.mark.download, pytest.mark.timeout(600)]
@@ -208,7 +209,7 @@ def test_other_weights_get_nothing(sockets, store, prompts, tmp_path):
 
 def test_the_offline_example_reuses_its_first_run(run_sidecar, socket_path):
     run_sidecar(host_size="64MiB")
-    example = Path(radixkv.__file__).parents[1] / "examples" / "vllm_offline.py"
+    example = EXAMPLES / "vllm_offline.py"
     command = [sys.executable, example, "--store", f"unix:{socket_path}", "--enforce-eager"]
     in_one_process = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 

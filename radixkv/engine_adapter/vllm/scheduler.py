@@ -83,7 +83,7 @@ class Scheduler:
             return None
         found = _slice(lookup.hit, device_tokens, self._reusable_tokens(request))
         progress.device_tokens = device_tokens
-        progress.to_load = found if found and self._should_load(progress, found) else Hit()
+        progress.to_load = self._worth_loading(progress, found)
         return progress.to_load.tokens
 
     def admit(self, request: Request, load_tokens: int) -> None:
@@ -141,9 +141,9 @@ class Scheduler:
         self._lookups.close()
         self._reports.close()
 
-    def _should_load(self, progress: _Progress, found: Hit) -> bool:
-        """The one place that may decline a load. `found` is what the device lacks, by tier."""
-        return self._may_load and progress.failed_loads < MAX_FAILED_LOADS
+    def _worth_loading(self, progress: _Progress, found: Hit) -> Hit:
+        """The leading part of `found` to load. This is the one place that may decline a load."""
+        return found if self._may_load and progress.failed_loads < MAX_FAILED_LOADS else Hit()
 
     def _look_up(self, request: Request) -> Lookup:
         tokens = key_tokens(request, request.num_tokens, self._block_tokens)

@@ -98,15 +98,15 @@ def counting(server):
     counted |= server.cached_by_tier() - before
 
 
+@pytest.fixture(scope="class")
+def server(sockets, store, tmp_path_factory):
+    model = copy_model(tmp_path_factory.mktemp("copy") / "model")
+    with Server(model, sockets, *FLAGS) as server:
+        yield server
+
+
 class TestASecondServer:
     """These share a server and run in order, since the later ones restart and damage the store."""
-
-    @pytest.fixture(scope="class")
-    def server(self, sockets, store, tmp_path_factory):
-        with Server(
-            copy_model(tmp_path_factory.mktemp("copy") / "model"), sockets, *FLAGS
-        ) as server:
-            yield server
 
     def test_loads_from_ram(self, server, prompts, expected):
         with counting(server) as tiers:

@@ -18,13 +18,14 @@ class Hit:
     def tokens(self) -> int:
         return sum(self.by_tier.values())
 
-    def after(self, tokens: int) -> "Hit":
-        """What is left of it past the first `tokens`. Tiers are in order of depth."""
-        rest, depth = {}, 0
-        for tier, count in self.by_tier.items():
-            if (depth := depth + count) > tokens:
-                rest[tier] = min(count, depth - tokens)
-        return Hit(rest)
+    def between(self, start: int, stop: int) -> "Hit":
+        """The part for the tokens from `start` to `stop`. Tiers are in order of depth."""
+        by_tier, at = {}, 0
+        for tier, tokens in self.by_tier.items():
+            if (overlap := min(at + tokens, stop) - max(at, start)) > 0:
+                by_tier[tier] = overlap
+            at += tokens
+        return Hit(by_tier)
 
     def __bool__(self) -> bool:
         return self.tokens > 0

@@ -60,7 +60,7 @@ class Transfers:
         tokens = np.frombuffer(table.key(table.reusable), TOKEN_DTYPE)
         try:
             found, on_device = self._cache.lookup(tokens, **labels), table.computed
-            wanted = self._speeds.worth_loading(found.after(on_device))
+            wanted = self._speeds.worth_loading(found.between(on_device, found.tokens))
             stored = on_device + wanted.tokens
             request.found_tokens, request.declined = found.tokens, stored < found.tokens
             blocks = table.blocks[table.shared : stored // table.block_tokens]

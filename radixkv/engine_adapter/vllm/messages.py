@@ -9,6 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
+from radixkv.core.hit import Hit
 from radixkv.core.namespace import Identity
 from radixkv.engine_adapter.vllm.keys import Tokens
 from radixkv.engine_adapter.vllm.weights import Files
@@ -50,6 +51,8 @@ class Receipts(KVConnectorWorkerMetadata):
     """A save's number, once for each rank that has ended it. They may do so in different steps."""
 
     saves: list[int]
+    loads: list[tuple[Hit, float]]
+    """What each load that has ended brought, and the seconds that it took."""
 
     def aggregate(self, other: Self) -> "Receipts":
-        return Receipts(self.saves + other.saves)
+        return Receipts(self.saves + other.saves, self.loads + other.loads)

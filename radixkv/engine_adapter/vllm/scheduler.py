@@ -12,6 +12,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from radixkv.core.hit import Hit
+from radixkv.engine_adapter.load_or_compute import LoadOrCompute
 from radixkv.engine_adapter.vllm.identity import Labeller
 from radixkv.engine_adapter.vllm.keys import is_cacheable, key_tokens
 from radixkv.engine_adapter.vllm.lookups import Lookup, Lookups
@@ -60,6 +61,7 @@ class Scheduler:
         self._labeller = Labeller(config)
         self._lookups = Lookups(index, self._labeller)
         self._reports = Reports(index)
+        self._speeds = LoadOrCompute()
         self.saves = Saves(manager.block_pool, index.identity.ranks)
         self._requests: dict[str, _Progress] = {}
         self._loads: dict[str, Move] = {}
@@ -81,7 +83,7 @@ class Scheduler:
             return None
         if self._load_blocks >= LOAD_BLOCKS_PER_STEP and lookup.hit.tokens > device_tokens:
             return None
-        found = _slice(lookup.hit, device_tokens, self._reusable_tokens(request))
+        found = lookup.hit.between(device_tokens, self._reusable_tokens(request))
         progress.device_tokens = device_tokens
         progress.to_load = self._worth_loading(progress, found)
         return progress.to_load.tokens
@@ -92,7 +94,7 @@ class Scheduler:
         if progress is None or (lookup := progress.lookup) is None:
             return
         progress.lookup, progress.labels, progress.computing = None, lookup.labels, False
-        progress.to_load = _slice(progress.to_load, 0, load_tokens)
+        progress.to_load = progress.to_load.between(0, load_tokens)
         progress.saved_blocks = lookup.hit.tokens // self._block_tokens
         if load_tokens:
             start = progress.device_tokens // self._block_tokens
@@ -118,6 +120,8 @@ class Scheduler:
         if receipts := output.kv_connector_worker_meta:
             for number in receipts.saves:
                 self.saves.end_on_one_rank(number)
+            for hit, seconds in receipts.loads:
+                self._speeds.note_load(hit, seconds)
         for request_id in output.failed_recving:
             if progress := self._requests.get(request_id):
                 progress.failed_loads += 1
@@ -126,7 +130,7 @@ class Scheduler:
         if (progress := self._requests.pop(request.request_id, None)) is None:
             return
         if progress.report and progress.report.computed_from:
-            self._reports.add(progress.report, answered=request.num_output_tokens > 0)
+            self._report(request, progress.report)
         if progress.computing:
             computed = request.num_computed_tokens - request.num_in_flight_tokens
             self._save(progress, min(computed, request.num_tokens - 1), min_blocks=1)
@@ -143,7 +147,9 @@ class Scheduler:
 
     def _worth_loading(self, progress: _Progress, found: Hit) -> Hit:
         """The leading part of `found` to load. This is the one place that may decline a load."""
-        return found if self._may_load and progress.failed_loads < MAX_FAILED_LOADS else Hit()
+        if not self._may_load or progress.failed_loads >= MAX_FAILED_LOADS:
+            return Hit()
+        return self._speeds.worth_loading(found)
 
     def _look_up(self, request: Request) -> Lookup:
         tokens = key_tokens(request, request.num_tokens, self._block_tokens)
@@ -159,12 +165,18 @@ class Scheduler:
         if report and report.computed_from is None:
             self._settle(progress, report)
         elif report and request.num_output_tokens:
-            self._reports.add(report, answered=True)
+            self._report(request, report)
             progress.report = None
         # Drafts, and tokens that are still being sampled, may run ahead of the known ones.
         computed = min(request.num_computed_tokens + new_tokens, request.num_tokens)
         in_prompt = request.num_computed_tokens < request.num_prompt_tokens
         self._save(progress, computed, min_blocks=1 if in_prompt else self._run_blocks)
+
+    def _report(self, request: Request, report: Report) -> None:
+        self._reports.add(report, answered=request.num_output_tokens > 0)
+        if report.first_token_at and report.computed_from:
+            computed = request.num_prompt_tokens - report.hit.tokens
+            self._speeds.note_prefill(computed, report.first_token_at - report.computed_from)
 
     def _settle(self, progress: _Progress, report: Report) -> None:
         on_device = {"device": progress.device_tokens} if progress.device_tokens else {}
@@ -190,13 +202,3 @@ class Scheduler:
         tokens = key_tokens(progress.request, stop * self._block_tokens, self._block_tokens)
         blocks = table[start:stop]
         return Move(tokens, [block.block_id for block in blocks], start, progress.labels), blocks
-
-
-def _slice(hit: Hit, start: int, stop: int) -> Hit:
-    """The tiers of the tokens from `start` to `stop`. A hit lists tiers in the prefix's order."""
-    by_tier, at = {}, 0
-    for tier, tokens in hit.by_tier.items():
-        if (overlap := min(at + tokens, stop) - max(at, start)) > 0:
-            by_tier[tier] = overlap
-        at += tokens
-    return Hit(by_tier)

@@ -56,6 +56,7 @@ class Worker:
         # Other threads append to these.
         self._save_deadlines: deque[tuple[float, Event]] = deque()
         self._ended_loads: deque[tuple[str, bool]] = deque()
+        self._timings: deque[tuple[Hit, float]] = deque()
         self._ended_saves: deque[int] = deque()
 
     def start(self, orders: Orders) -> None:
@@ -79,7 +80,8 @@ class Worker:
 
     def take_receipts(self) -> Receipts | None:
         saves = [self._ended_saves.popleft() for _ in range(len(self._ended_saves))]
-        return Receipts(saves) if saves else None
+        loads = [self._timings.popleft() for _ in range(len(self._timings))]
+        return Receipts(saves, loads) if saves or loads else None
 
     def close(self) -> None:
         """Hand the store every move that has been ordered, so that its `close` waits for them."""
@@ -95,11 +97,13 @@ class Worker:
             if hurry := _begin(self._cache.start_save, move, partial(self._end_save, number)):
                 self._save_deadlines.append((time.monotonic() + SAVE_GRACE_S, hurry))
 
-    def _end_load(self, request_id: str, move: Move, hit: Hit | None) -> None:
+    def _end_load(self, request_id: str, move: Move, hit: Hit | None, seconds: float) -> None:
+        if hit:
+            self._timings.append((hit, seconds))
         whole = hit is not None and hit.tokens == len(move.block_ids) * self._cache.block_tokens
         self._ended_loads.append((request_id, whole))
 
-    def _end_save(self, number: int, _: int | None) -> None:
+    def _end_save(self, number: int, *_: object) -> None:
         self._ended_saves.append(number)
 
 
@@ -110,14 +114,14 @@ def _by_block(layer: torch.Tensor, spec: KVCacheSpec) -> torch.Tensor:
 
 
 def _begin(
-    start: Callable[..., Transfer[T]], move: Move, end: Callable[[T | None], None]
+    start: Callable[..., Transfer[T]], move: Move, end: Callable[[T | None, float], None]
 ) -> Event | None:
-    """Start a move, and return its `hurry`. `end` is given its result, or None if it raised."""
+    """Start a move, and return its `hurry`. `end` is given its result or None, and its time."""
 
     def finish(future: Future[T]) -> None:
         if error := future.exception():
             logger.warning_once("going on without the cache: %s", repr(error))
-        end(None if error else future.result())
+        end(None if error else future.result(), transfer.seconds)
 
     salt, adapter, lora = move.labels
     try:
@@ -126,7 +130,7 @@ def _begin(
         transfer = start(move.tokens, move.block_ids, salt, adapter=adapter, start=move.start)
     except Exception as error:
         logger.warning_once("going on without the cache: %s", repr(error))
-        end(None)
+        end(None, 0)
         return None
     transfer.future.add_done_callback(finish)
     return transfer.hurry

@@ -1,13 +1,16 @@
 """Loads and saves against the rest of vLLM's scheduler."""
 
+import time
 from threading import Event
 
 import pytest
 from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
+from radixkv.engine_adapter import load_or_compute
 from radixkv.engine_adapter.vllm import scheduler
 from radixkv.tiers.disk.tier import DiskTier
+from radixkv.transfer.pages import Pages
 from tests.engines.vllm.engine import connector
 from tests.engines.vllm.faults import flip_a_bit
 from tests.engines.vllm.models import BLOCK_BYTES, prompt, save_model
@@ -213,3 +216,19 @@ def test_async_scheduling_runs_ahead_of_the_known_tokens(sidecar, run_engine, mo
     again = engine.generate(turn)
     assert again.cached_tokens == 96
     again.assert_same(engine.generate(turn, salt="cold"))
+
+
+def test_a_tier_that_is_slower_than_computing_is_declined_until_it_recovers(
+    sidecar, run_engine, model, monkeypatch
+):
+    engine, tokens, write = run_engine(model), prompt(1, 130), Pages.write
+    engine.generate(prompt(2, 130))  # The first prefill is slowed by warming up.
+    began, cold = time.monotonic(), engine.generate(tokens)
+    delay_s = 1 + 5 * (time.monotonic() - began)
+    with monkeypatch.context() as slow:
+        slow.setattr(Pages, "write", lambda *arguments: time.sleep(delay_s) or write(*arguments))
+        answers = [engine.generate(tokens) for _ in range(4)]
+    assert [answer.cached_tokens for answer in answers] == [128, 128, 128, 0]
+    answers[-1].assert_same(cold)
+    monkeypatch.setattr(load_or_compute, "PROBE_EVERY_S", 0)
+    assert engine.generate(tokens).cached_tokens == 128

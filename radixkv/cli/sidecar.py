@@ -32,6 +32,8 @@ def run(arguments: argparse.Namespace) -> int:
         if settings.disk_path:
             used, size = map(format_size, (disk.used_bytes, disk.capacity_bytes))
             tiers += f" and {size} in {settings.disk_path}, {used} of it used"
+        if settings.shared:
+            tiers += f", sharing {settings.shared}"
         if sidecar.url:
             logger.info("the dashboard is at %s/, and health at %s/health", *[sidecar.url] * 2)
         logger.info("ready on %s with %s", " and ".join(map(str, sidecar.addresses)), tiers)

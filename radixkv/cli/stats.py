@@ -30,4 +30,6 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"{name.replace('_', ' '):20}{count:>12,}")
     if stats.disk_problem:
         print(f"\nThe disk is out of use: {stats.disk_problem}")
+    if stats.shared_problem:
+        print(f"\nThe shared tier is failing: {stats.shared_problem}")
     return 0

@@ -6,7 +6,7 @@ class Error(Exception):
 
 
 class DiskError(Error):
-    """The disk tier cannot be opened or flushed."""
+    """The disk tier or the shared tier cannot be opened, flushed or cleared."""
 
 
 class ModelError(Error):

@@ -8,7 +8,7 @@ from numbers import Real
 from radixkv.core.arguments import whole_number
 from radixkv.core.hit import Hit
 
-TIERS = ("device", "host", "disk")
+TIERS = ("device", "host", "disk", "shared")
 REASONS = (
     "new",
     "evicted",

@@ -9,11 +9,16 @@ from dataclasses import dataclass, field, fields
 from numbers import Real
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import unquote
 
 from radixkv.core.sizes import parse_size
 
 POLICIES = ("lru", "adaptive")
 
+_SHARED_URL = (
+    r"(valkeys?|rediss?)://([^/?#@]*@)?(\[[\da-fA-F:]+\]|[\w.-]+)(:\d+)?(/\d*)?(\?[^@]*)?"
+    r"|s3://[\w.-]+(/[^?#]*)?"
+)
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
@@ -87,6 +92,30 @@ def one_of(*choices: str) -> Callable[[Any, str], str]:
     return parse
 
 
+@dataclass(frozen=True, repr=False)
+class SharedUrl:
+    """Prints without its credentials."""
+
+    text: str
+
+    @classmethod
+    def parse(cls, text: Any, name: str) -> Self:
+        if not (isinstance(text, str) and re.fullmatch(_SHARED_URL, text := text.strip())):
+            raise ValueError(
+                f"{name} must be valkey://[USER:PASSWORD@]HOST:PORT (or valkeys, redis, rediss), "
+                "with any / ? # or @ in a password percent-encoded, or s3://BUCKET/PREFIX"
+            )
+        return cls(text)
+
+    def redact(self, message: str) -> str:
+        for secret in re.findall(r"[^:/@]+(?=@)|(?<=password=)[^&]+", self.text):
+            message = message.replace(secret, "***").replace(unquote(secret), "***")
+        return message
+
+    def __repr__(self) -> str:
+        return re.sub(r"//[^/]*@", "//", self.text).partition("?")[0]
+
+
 @dataclass(frozen=True)
 class Rules(Settings):
     """What a store keeps, whatever its sizes."""
@@ -112,11 +141,20 @@ class StoreSettings(Rules):
     disk_size: int | None = setting(
         None, parse_size, "SIZE", "the disk tier's size (the size that it has, or 10GiB)"
     )
+    shared: SharedUrl | None = setting(
+        None, SharedUrl.parse, "URL", "a tier that machines share: valkey://HOST or s3://BUCKET"
+    )
+    shared_ttl: float | None = setting(
+        None, parse_duration, "TIME", "how long that keeps unused blocks (the ttl, or 1d)"
+    )
+    shared_compression: bool = setting(False, parse_switch, "", "compress what is written there")
 
     def __post_init__(self) -> None:
         for name in ("disk_size", "disk_write_budget"):
             if getattr(self, name) and self.disk_path is None:
                 raise ValueError(f"{name} needs a disk_path")
+        if (self.shared_ttl or self.shared_compression) and self.shared is None:
+            raise ValueError("shared_ttl and shared_compression need shared")
 
 
 @dataclass(frozen=True)

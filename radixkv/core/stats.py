@@ -31,6 +31,9 @@ class Faults:
     timeouts: int = 0
     unaffordable_writes: int = 0
     """Runs of saved blocks that the write budget kept off the disk."""
+    dropped_uploads: int = 0
+    """Saved prefixes of which some did not reach the shared tier."""
+    shared_errors: int = 0
 
 
 @dataclass(frozen=True)
@@ -41,3 +44,4 @@ class Stats:
     faults: Faults
     disk_problem: str | None
     """Why the disk is out of use for now, or None while it is healthy."""
+    shared_problem: str | None = None

@@ -11,7 +11,14 @@ from radixkv.core.outcome import REASONS, TIERS, Miss
 from radixkv.core.stats import Stats, TierStats
 
 _SECONDS = [base * 10.0**power for power in range(-3, 3) for base in (1, 1.5, 2.5, 4, 6)]
-_ROUTES = (("load", "host"), ("load", "disk"), ("save", "host"), ("write", "disk"))
+_ROUTES = (
+    ("load", "host"),
+    ("load", "disk"),
+    ("save", "host"),
+    ("write", "disk"),
+    ("load", "shared"),
+    ("write", "shared"),
+)
 
 _TIER_GAUGES = {"used_bytes": "Bytes in use.", "capacity_bytes": "The size of a tier."}
 _TIER_COUNTERS = {
@@ -27,6 +34,8 @@ _FAULTS = {
     "write_errors": ("write_errors", "Disk writes that failed."),
     "timeouts": ("timeouts", "Waits for room or for the disk that were given up."),
     "unaffordable_writes": ("unaffordable_writes", "Runs of blocks past the write budget."),
+    "dropped_uploads": ("dropped_uploads", "Prefixes that did not all reach the shared tier."),
+    "shared_errors": ("shared_errors", "Calls to the shared tier that failed."),
 }
 
 
@@ -117,6 +126,8 @@ class StoreMetrics:
         yield GaugeMetricFamily("radixkv_pins", "Prefixes held for copies.", self._stats.pins)
         degraded = self._stats.disk_problem is not None
         yield GaugeMetricFamily("radixkv_disk_degraded", "The disk is out of use.", degraded)
+        degraded = self._stats.shared_problem is not None
+        yield GaugeMetricFamily("radixkv_shared_degraded", "The shared tier is failing.", degraded)
         for fault, count in asdict(self._stats.faults).items():
             name, summary = _FAULTS[fault]
             yield CounterMetricFamily(f"radixkv_{name}", summary, count)

@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -71,7 +72,7 @@ class Monitor:
     def _dashboard(self) -> dict[str, Any]:
         tiers, stats, health = self._look()
         traffic, prompts = self._insight.snapshot()
-        traffic["prefixes"] = hot_prefixes(prompts, self._backend.match)
+        traffic["prefixes"] = hot_prefixes(prompts, partial(self._backend.match, local=True))
         for table in ("prefixes", "rewrites", "recent"):
             traffic[table] = [
                 row | {"model": self._model_names.get(row["model"], row["model"])}
@@ -91,8 +92,13 @@ class Monitor:
             problem = {"disk_problem": None, "store_problem": "the sidecar is out of reach"}
             return tiers, None, {"status": "degraded", **problem}
         tiers |= {"host": stats.host} | ({"disk": stats.disk} if stats.disk.capacity_bytes else {})
-        status = "degraded" if stats.disk_problem else "ok"
-        return tiers, stats, {"status": status, "disk_problem": stats.disk_problem}
+        status = "degraded" if stats.disk_problem or stats.shared_problem else "ok"
+        health = {"status": status, "disk_problem": stats.disk_problem}
+        return (
+            tiers,
+            stats,
+            health | ({"shared_problem": stats.shared_problem} if stats.shared_problem else {}),
+        )
 
 
 def offered_key(request: Request) -> str:

@@ -76,6 +76,8 @@ class Server:
             size, used = map(format_size, (disk.capacity_bytes, disk.used_bytes))
             where = f"{size} in {settings.disk_path}, {used} of it used"
             yield f"disk tier: {where if settings.disk_path else 'none; --disk-path adds one'}"
+        if settings.shared:
+            yield f"shared tier: {settings.shared}"
         if settings.request_log:
             yield f"request log: {format_size(settings.request_log_size)} in {settings.request_log}"
         if settings.operator_keys == []:

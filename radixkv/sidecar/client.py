@@ -61,12 +61,15 @@ class Client:
     def page_lock(self, lock: Callable[[Arena], None]) -> None:
         self._keeper.page_lock(lock)
 
-    def match(self, prefixes: Sequence[Prefix]) -> list[Depths]:
+    def match(self, prefixes: Sequence[Prefix], *, local: bool = False) -> list[Depths]:
         found: list[Depths] = []
         with self._keeper.use() as link:
             for request in _lookup_requests(prefixes):
+                request.local = local
                 replies = link.call("Lookup", request).depths if link else ()
-                found += [Depths(depths.in_host, depths.stored) for depths in replies]
+                found += [
+                    Depths(depths.in_host, depths.stored, depths.with_shared) for depths in replies
+                ]
         return found + [Depths()] * (len(prefixes) - len(found))
 
     def known(self, scope: Scope, keys: bytes) -> list[bool]:
@@ -112,7 +115,7 @@ class Client:
                 link.move(lease, copy, hurry, blocks)
                 stored = lease.stored
         witness.saved(blocks)
-        return self.match([prefix])[0].stored if stored is None else stored
+        return self.match([prefix], local=True)[0].stored if stored is None else stored
 
     def report(self, request: Request) -> Miss:
         lost = max(request.keyed_tokens - request.outcome.hit.tokens, 0)
@@ -128,7 +131,7 @@ class Client:
 
     def prefetch(self, prefix: Prefix) -> Depths:
         reply = self._endpoint.control("Prefetch", wire.encode_prefix(prefix))
-        return Depths(reply.in_host, reply.stored)
+        return Depths(reply.in_host, reply.stored, reply.with_shared)
 
     def retain(self, prefix: Prefix, seconds: float) -> int:
         request = pb.RetainRequest(prefix=wire.encode_prefix(prefix), seconds=seconds)

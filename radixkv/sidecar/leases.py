@@ -102,28 +102,17 @@ class Leases:
         if len(client) != limits.ID_BYTES:
             raise ValueError(f"client must be {limits.ID_BYTES} bytes")
         with self._lock:
-            if mapped != (client in self._mapped_clients):
-                # Slots of this arena mean nothing to a client that maps an earlier one.
-                raise Refusal(
-                    StatusCode.FAILED_PRECONDITION, "the client has not mapped this arena"
-                )
-            if len(self._loans) >= limits.MAX_LEASES:
-                raise Refusal(StatusCode.RESOURCE_EXHAUSTED, "the sidecar has no leases left")
-            saves = [loan.save for loan in self._loans.values() if loan.client == client]
-            if (
-                len(saves) >= limits.MAX_LEASES_PER_CLIENT
-                or sum(saves) + save > limits.MAX_SAVES_PER_CLIENT
-            ):
-                raise Refusal(
-                    StatusCode.RESOURCE_EXHAUSTED,
-                    f"a client may hold {limits.MAX_LEASES_PER_CLIENT} leases, "
-                    f"{limits.MAX_SAVES_PER_CLIENT} of them to save",
-                )
-            if save:
-                lease = self._driver.begin_save(prefix, rank)
-            else:
-                lease = self._driver.begin_load(prefix, rank, prompt_tokens)
-            loan = Loan(client, lease, save, mapped, prefix.scope.namespaces[0].slot_bytes)
+            self._check_room(client, save=save, mapped=mapped)
+        # Outside the lock, since a load may first ask the shared tier.
+        driver = self._driver
+        lease = (
+            driver.begin_save(prefix, rank)
+            if save
+            else driver.begin_load(prefix, rank, prompt_tokens)
+        )
+        loan = Loan(client, lease, save, mapped, prefix.scope.namespaces[0].slot_bytes)
+        with self._lock:
+            self._check_room(client, save=save, mapped=mapped)  # The lease holds nothing yet.
             self._loans[loan.id] = loan
         return pb.Lease(client=client, id=loan.id)
 
@@ -148,6 +137,23 @@ class Leases:
                 if loan.is_abandoned():
                     self._end(loan)
                 loan.lock.release()
+
+    def _check_room(self, client: bytes, *, save: bool, mapped: bool) -> None:
+        if mapped != (client in self._mapped_clients):
+            # Slots of this arena mean nothing to a client that maps an earlier one.
+            raise Refusal(StatusCode.FAILED_PRECONDITION, "the client has not mapped this arena")
+        if len(self._loans) >= limits.MAX_LEASES:
+            raise Refusal(StatusCode.RESOURCE_EXHAUSTED, "the sidecar has no leases left")
+        saves = [loan.save for loan in self._loans.values() if loan.client == client]
+        if (
+            len(saves) >= limits.MAX_LEASES_PER_CLIENT
+            or sum(saves) + save > limits.MAX_SAVES_PER_CLIENT
+        ):
+            raise Refusal(
+                StatusCode.RESOURCE_EXHAUSTED,
+                f"a client may hold {limits.MAX_LEASES_PER_CLIENT} leases, "
+                f"{limits.MAX_SAVES_PER_CLIENT} of them to save",
+            )
 
     def _find(self, lease: pb.Lease) -> Loan:
         with self._lock:

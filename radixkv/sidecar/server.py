@@ -44,7 +44,7 @@ class Sidecar:
                         self._claim(address)
             insight = Insight(settings)
             self._opened.callback(insight.close)
-            self.driver = Driver(settings, insight, shared=True)
+            self.driver = Driver(settings, insight, mappable=True)
             self._opened.callback(self.driver.close)
             self._leases = Leases(self.driver)
             self.addresses = [self._listen(address) for address in settings.addresses]

@@ -57,7 +57,8 @@ class Service:
     def Lookup(self, request: pb.LookupRequest) -> pb.LookupReply:
         if len(request.prefixes) > MAX_LOOKUPS:
             raise ValueError(f"a lookup may have at most {MAX_LOOKUPS} prefixes")
-        found = self._driver.match([wire.decode_prefix(prefix) for prefix in request.prefixes])
+        prefixes = [wire.decode_prefix(prefix) for prefix in request.prefixes]
+        found = self._driver.match(prefixes, local=request.local)
         return pb.LookupReply(depths=[depths._asdict() for depths in found])
 
     @_method

@@ -124,7 +124,8 @@ def decode_stats(message: pb.StatsReply) -> stats.Stats:
 
     host, disk = (numbers(stats.TierStats, tier) for tier in (message.host, message.disk))
     faults = numbers(stats.Faults, message.faults)
-    return stats.Stats(host, disk, message.pins, faults, optional(message, "disk_problem"))
+    problems = (optional(message, name) for name in ("disk_problem", "shared_problem"))
+    return stats.Stats(host, disk, message.pins, faults, *problems)
 
 
 def optional(message: Any, name: str) -> Any:

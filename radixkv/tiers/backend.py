@@ -20,6 +20,8 @@ class Depths(NamedTuple):
 
     in_host: int = 0
     stored: int = 0
+    """On this machine."""
+    with_shared: int = 0
 
 
 class Backend(Protocol):
@@ -32,7 +34,7 @@ class Backend(Protocol):
     def page_lock(self, lock: Callable[[Arena], None]) -> None:
         """Apply `lock` to the arena, and to any that replaces it."""
 
-    def match(self, prefixes: Sequence[Prefix]) -> list[Depths]: ...
+    def match(self, prefixes: Sequence[Prefix], *, local: bool = False) -> list[Depths]: ...
 
     def known(self, scope: Scope, keys: bytes) -> list[bool]:
         """Which of the hashes packed in `keys` every rank has."""

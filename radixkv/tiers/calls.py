@@ -34,6 +34,7 @@ class Transfer(Generic[T]):
 
 class Calls:
     def __init__(self) -> None:
+        self.lookups = Workers(4, "lookup")
         self.loads = Workers(4, "load")
         self.saves = Workers(1, "save")  # One, so that the pieces of a prefix arrive in order.
         self._reports = Workers(1, "report")
@@ -102,7 +103,7 @@ class Calls:
                 return False
             self._closed = True
             self._changed.wait_for(lambda: not self._open)
-        for workers in (self.loads, self.saves, self._reports):
+        for workers in (self.lookups, self.loads, self.saves, self._reports):
             workers.close()
         return True
 

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable, Sequence
 from copy import copy
 from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING
 
 from radixkv.core.errors import DiskError
 from radixkv.core.events import Cleared, Damaged, Listener, Request, Unheard
@@ -17,12 +19,16 @@ from radixkv.tiers.disk.tier import DiskTier
 from radixkv.tiers.lease import LocalLease, copy_windows
 from radixkv.tiers.machine import Machine
 from radixkv.tiers.state import keys as hash_keys
-from radixkv.tiers.state.ledger import DISK, HOST, Ledger
-from radixkv.tiers.state.load import Load
+from radixkv.tiers.state.ledger import DISK, HOST, SHARED, Ledger
+from radixkv.tiers.state.load import Load, SharedPart
 from radixkv.tiers.state.retention import Retention
 from radixkv.tiers.state.save import Save
 from radixkv.tiers.witness import Witness
 from radixkv.transfer.arena import Arena
+
+if TYPE_CHECKING:
+    from radixkv.tiers.shared.tier import SharedTier
+    from radixkv.tiers.shared.uploads import Uploads
 
 logger = logging.getLogger(__name__)
 
@@ -31,10 +37,10 @@ class Driver:
     """See `Backend`. It lends out slots of the arena, and knows nothing of pages."""
 
     def __init__(
-        self, settings: StoreSettings, listener: Listener | None = None, *, shared: bool = False
+        self, settings: StoreSettings, listener: Listener | None = None, *, mappable: bool = False
     ) -> None:
         self._listener = listener or Unheard()
-        self.arena = Arena.allocate(settings.host_size, shared=shared)
+        self.arena = Arena.allocate(settings.host_size, shared=mappable)
         try:
             disk = DiskTier(settings.disk_path, settings.disk_size) if settings.disk_path else None
         except BaseException:
@@ -45,23 +51,45 @@ class Driver:
         self.max_block_bytes = ledger.allowance(HOST)
         self._machine = Machine(ledger, self.arena, disk, self._listener)
         self._retention = Retention(ledger)
+        self._shared: SharedTier | None = None
+        self._uploads: Uploads | None = None
+        if settings.shared is not None:
+            # They import pyarrow, which is slow.
+            from radixkv.tiers.shared import tier, uploads
+
+            try:
+                self._shared = tier.SharedTier(settings.shared, settings, ledger.faults)
+            except BaseException:
+                self._machine.close()
+                raise
+            self._uploads = uploads.Uploads(self._shared, self._machine, self._lend, self._listener)
 
     def page_lock(self, lock: Callable[[Arena], None]) -> None:
         lock(self.arena)
 
-    def match(self, prefixes: Sequence[Prefix]) -> list[Depths]:
-        found = []
+    def match(self, prefixes: Sequence[Prefix], *, local: bool = False) -> list[Depths]:
+        ranks = [(namespace, key) for scope, key, _ in prefixes for namespace in scope.namespaces]
         with self._machine.now() as ledger:
-            for scope, key, _ in prefixes:
-                depths = [ledger.tree.match(namespace, key) for namespace in scope.namespaces]
-                found.append(Depths(min(depth[HOST] for depth in depths), min(map(max, depths))))
-        return found
+            in_tiers = [ledger.tree.match(*rank) for rank in ranks]
+        stored = with_shared = list(map(max, in_tiers))
+        if not local and self._shared and not self._shared.problem:
+            with_shared = self._shared.depths([self._shared.chain(*rank) for rank in ranks], stored)
+        by_rank = zip((depths[HOST] for depths in in_tiers), stored, with_shared, strict=True)
+        return [
+            Depths(*map(min, zip(*islice(by_rank, len(prefix.scope.namespaces)), strict=True)))
+            for prefix in prefixes
+        ]
 
     def known(self, scope: Scope, keys: bytes) -> list[bool]:
-        ranks = scope.namespaces
-        with self._machine.now() as ledger:
-            knows = ledger.tree.keys.knows
-            return [all(knows(rank, key) for rank in ranks) for key in ranks[0].split(keys)]
+        everywhere = set(hashes := list(scope.namespaces[0].split(keys)))
+        for rank in scope.namespaces:
+            with self._machine.now() as ledger:
+                lacking = [key for key in everywhere if not ledger.tree.keys.knows(rank, key)]
+            if lacking and self._shared:
+                shared = self._shared.exists(self._shared.chain(rank, b"".join(lacking)))
+                lacking = [key for key, there in zip(lacking, shared, strict=True) if not there]
+            everywhere.difference_update(lacking)
+        return [key in everywhere for key in hashes]
 
     def resolve(self, scope: Scope, rank: int, keys: bytes, parent: bytes) -> Prefix:
         with self._machine.now() as ledger:
@@ -70,7 +98,13 @@ class Driver:
             )
 
     def begin_load(
-        self, prefix: Prefix, rank: int, prompt_tokens: int, *, is_use: bool = True
+        self,
+        prefix: Prefix,
+        rank: int,
+        prompt_tokens: int,
+        *,
+        is_use: bool = True,
+        local: bool = False,
     ) -> LocalLease:
         def ended(blocks: list[int]) -> None:
             if is_use:
@@ -79,20 +113,34 @@ class Driver:
                 self._listener.note(Damaged(Prefix(scope, prefix.head(found), load.damaged_at)))
             if prompt_tokens:
                 witness.served(blocks, prompt_tokens, found)
+            if self._uploads and blocks[SHARED]:  # Which renews their time to live.
+                self._uploads.add(Prefix(scope, prefix.head(start + sum(blocks))), rank, 0)
 
         machine, (scope, key, start) = self._machine, prefix
-        witness = Witness(self._listener, prefix, rank)
+        witness, namespace = Witness(self._listener, prefix, rank), scope.namespaces[rank]
+        found, shared, fetch = self._stored(prefix), SharedPart(), None
+        if not local and self._shared and not self._shared.problem and found < prefix.stop:
+            chain = self._shared.chain(namespace, key)
+            (found,) = self._shared.depths([chain], [max(found, start)])
+            shared = SharedPart(found, chain.group_blocks)
+            fetch = partial(self._shared.read, chain, memory=self.arena.bytes)
+        if len(scope.namespaces) > 1 and not (scope.hash_bytes or local):
+            found = self.match([prefix])[0].with_shared
+            key, shared = prefix.head(found), shared._replace(stop=min(shared.stop, found))
         with machine.now() as ledger:
-            found = self._stored(prefix)
-            if len(scope.namespaces) > 1 and not scope.hash_bytes:
-                key = prefix.head(found)
             use_disk = not machine.reads_are_stuck()
             load = Load(
-                ledger, scope.namespaces[rank], key, start, use_disk=use_disk, is_use=is_use
+                ledger, namespace, key, start, use_disk=use_disk, is_use=is_use, shared=shared
             )
-            return LocalLease(machine, load, partial(self._stored, prefix), ended)
+            return LocalLease(machine, load, partial(self._stored, prefix), ended, fetch)
 
     def begin_save(self, prefix: Prefix, rank: int) -> LocalLease:
+        def ended(blocks: list[int]) -> None:
+            witness.saved(blocks)
+            stored = max(machine.ledger.tree.match(namespace, key))
+            if self._uploads and stored:
+                self._uploads.add(Prefix(prefix.scope, prefix.head(stored)), rank, sum(blocks))
+
         machine, namespace = self._machine, prefix.scope.namespaces[rank]
         witness = Witness(self._listener, prefix, rank)
         with machine.now() as ledger:
@@ -107,7 +155,7 @@ class Driver:
                 use_disk=use_disk,
                 ranks=prefix.scope.namespaces,
             )
-            return LocalLease(machine, save, partial(self._stored, prefix), witness.saved)
+            return LocalLease(machine, save, partial(self._stored, prefix), ended)
 
     def load(
         self,
@@ -151,21 +199,32 @@ class Driver:
                     lease.revoke()
             if machine.writes is not None:
                 machine.writes.revoke(doomed)
+            if self._uploads is not None:
+                self._uploads.revoke(doomed)
             self._retention.forget(doomed)
             blocks = ledger.clear(doomed)
             self._listener.note(cleared)
             machine.changed.notify_all()
-        self.flush()
+        machine.flush()
+        if self._shared and self._uploads:
+            self._uploads.wait()
+            self._shared.clear(cleared)
         return blocks
 
     def flush(self) -> None:
         self._machine.flush()
+        if self._uploads is not None:
+            self._uploads.flush()
 
     def stats(self) -> Stats:
         with self._machine.now() as ledger:
             problem = self._machine.disk_problem()
             host, disk = map(copy, ledger.tiers)
-            return Stats(host, disk, sum(map(len, ledger.tree.pins)), copy(ledger.faults), problem)
+            pins, shared_problem = (
+                sum(map(len, ledger.tree.pins)),
+                self._uploads.problem if self._uploads else None,
+            )
+            return Stats(host, disk, pins, copy(ledger.faults), problem, shared_problem)
 
     def close(self) -> None:
         try:
@@ -173,10 +232,18 @@ class Driver:
         except DiskError as error:
             logger.warning("closing with blocks unwritten: %s", error)
         finally:
+            if self._uploads is not None:
+                self._uploads.close()
             self._machine.close()
+            if self._shared is not None:
+                self._shared.close()
 
     def _stored(self, prefix: Prefix) -> int:
-        return self.match([prefix])[0].stored
+        return self.match([prefix], local=True)[0].stored
+
+    def _lend(self, prefix: Prefix, rank: int, copy: Copy) -> None:
+        lease = self.begin_load(prefix, rank, 0, is_use=False, local=True)
+        copy_windows(lease, self.arena.bytes, copy, None)
 
 
 def _share(prefix: Prefix, size_bytes: int) -> bytes:

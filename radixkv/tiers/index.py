@@ -30,6 +30,15 @@ class Index:
         """Return the longest stored prefix of `tokens`. Moves no bytes and pins nothing."""
         return self.lookup_many([tokens], [salt], adapters=[adapter])[0]
 
+    def start_lookup(
+        self, tokens: Integers, salt: Label = None, *, adapter: Label = None
+    ) -> Future[Hit]:
+        """`lookup`, in the background, since a shared tier may take a while to answer."""
+        prefixes = [self._prefix(tokens, salt, adapter)]
+        return self._calls.start(
+            self._calls.lookups, lambda _: self._hit(*self._backend.match(prefixes))
+        ).future
+
     def lookup_many(
         self,
         prompts: Sequence[Integers],
@@ -105,6 +114,7 @@ class Index:
 
     def _hit(self, depths: Depths) -> Hit:
         blocks = {"host": depths.in_host, "disk": depths.stored - depths.in_host}
+        blocks["shared"] = max(depths.with_shared - depths.stored, 0)
         return Hit.of_blocks(blocks, self.block_tokens)
 
     def _known(self, scope: Scope, keys: Sequence[bytes]) -> list[bool]:

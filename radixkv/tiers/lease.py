@@ -8,7 +8,7 @@ from typing import Protocol
 
 from radixkv.core.slots import Bytes
 from radixkv.tiers.backend import Copy
-from radixkv.tiers.machine import Machine
+from radixkv.tiers.machine import Fetch, Machine
 from radixkv.tiers.state.ledger import TIER_NAMES, Window
 from radixkv.tiers.state.load import Load
 from radixkv.tiers.state.save import Save
@@ -58,12 +58,13 @@ class LocalLease:
         state: Load | Save,
         stored: Callable[[], int],
         ended: Callable[[list[int]], None],
+        fetch: Fetch | None = None,
     ) -> None:
         """`ended` is called once, with the blocks that were lent out from each tier."""
         self.done = False
         self.stored = stored
         """Counts the blocks of the prefix that are stored now."""
-        self._machine, self._state = machine, state
+        self._machine, self._state, self._fetch = machine, state, fetch
         self._ended, self._blocks = ended, [0] * len(TIER_NAMES)
         self._waiting_since: float | None = None
         machine.leases.add(state)
@@ -76,7 +77,7 @@ class LocalLease:
                 self._waiting_since = began
                 # Only a first try frees anything. Notifying on each would keep waiters spinning.
                 machine.changed.notify_all()
-            while (window := machine.advance(state)) is None and not state.done:
+            while (window := machine.advance(state, self._fetch)) is None and not state.done:
                 if machine.suspend_stuck_writes():
                     continue
                 deadline = machine.deadline(state, self._waiting_since)

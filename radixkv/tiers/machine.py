@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from weakref import WeakSet
@@ -11,7 +11,7 @@ from weakref import WeakSet
 from radixkv.core.errors import DiskError
 from radixkv.core.events import Listener, Moved
 from radixkv.tiers.disk.tier import DiskTier, describe
-from radixkv.tiers.state.ledger import HOST, Ledger, Window
+from radixkv.tiers.state.ledger import DISK, HOST, Ledger, Window
 from radixkv.tiers.state.load import Load, Read
 from radixkv.tiers.state.save import Save
 from radixkv.tiers.state.write_queue import Sync, Write, WriteQueue
@@ -26,6 +26,9 @@ RETRY_S = 1.0
 READS_FIRST_S = 0.05
 """How long each write holds back for reads in flight."""
 READERS = 8
+
+Fetch = Callable[[Read], int]
+"""Reads from the shared tier, and returns how many leading blocks are good."""
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +47,8 @@ class Machine:
         self._disk, self._listener = disk, listener
         self._reads: dict[Read, float] = {}
         """When each read in flight was started."""
+        self._fetches: set[Read] = set()
+        self._fetchers: Workers | None = None
         self._moved_at = time.monotonic()
         """When the writer last started or ended a move."""
         self._retry_at = 0.0
@@ -66,12 +71,18 @@ class Machine:
             self.ledger.tick(time.time_ns())
             yield self.ledger
 
-    def advance(self, state: Load | Save) -> Window | None:
+    def advance(self, state: Load | Save, fetch: Fetch | None) -> Window | None:
         window = state.advance()
         while isinstance(state, Load) and state.new_reads:
             read = state.new_reads.pop(0)
-            self._reads[read] = time.monotonic()
-            self._readers.submit(partial(self._read, state, read))
+            if read.tier == DISK:
+                self._reads[read] = time.monotonic()
+                self._readers.submit(partial(self._read, state, read, self._read_disk))
+            else:
+                assert fetch is not None
+                self._fetches.add(read)
+                self._fetchers = self._fetchers or Workers(READERS, "fetcher")
+                self._fetchers.submit(partial(self._read, state, read, fetch))
         return window
 
     def deadline(self, state: Load | Save, waiting_since: float) -> float:
@@ -130,6 +141,9 @@ class Machine:
             idle = self.changed.wait_for(
                 lambda: not (self._reads or (self.writes and self.writes.in_flight)), STALL_S
             )
+            fetched = self.changed.wait_for(lambda: not self._fetches, STALL_S)
+        if self._fetchers is not None:
+            self._fetchers.close()
         if self._disk is not None:
             self._readers.close()
             if not idle:
@@ -138,19 +152,24 @@ class Machine:
                 return
             self._writer.join()
             self._disk.close()
-        self.arena.close()
+        if fetched:
+            self.arena.close()
 
     def _holders(self) -> object:
         return set().union(*self.ledger.tree.pins), self.ledger.tiers[HOST].reserved_bytes
 
-    def _read(self, load: Load, read: Read) -> None:
+    def _read_disk(self, read: Read) -> int:
         assert self._disk is not None
+        return self._disk.read(read, self.arena.bytes)
+
+    def _read(self, load: Load, read: Read, fill: Fetch) -> None:
         good_blocks = 0
         try:
-            good_blocks = self._disk.read(read, self.arena.bytes)
+            good_blocks = fill(read)
         finally:
             with self.changed:
-                del self._reads[read]
+                self._reads.pop(read, None)
+                self._fetches.discard(read)
                 load.complete(read, good_blocks)
                 self.changed.notify_all()
 

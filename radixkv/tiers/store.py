@@ -30,7 +30,10 @@ def open(
     host_size: Size = "1GiB",
     disk_path: str | os.PathLike[str] | None = None,
     disk_size: Size | None = None,
+    shared: str | None = None,
     *,
+    shared_ttl: float | str | None = None,
+    shared_compression: bool = False,
     policy: str = "adaptive",
     ttl: float | str | None = None,
     salt_quota: float | str | None = None,
@@ -41,6 +44,9 @@ def open(
         host_size=host_size,
         disk_path=disk_path,
         disk_size=disk_size,
+        shared=shared,
+        shared_ttl=shared_ttl,
+        shared_compression=shared_compression,
         policy=policy,
         ttl=ttl,
         salt_quota=salt_quota,
@@ -101,7 +107,7 @@ class Store:
         return Index(self._backend, self._calls, identity)
 
     def flush(self) -> None:
-        """Make what was saved, and fits, durable on disk. Raises `DiskError` if it cannot."""
+        """Make what was saved, and fits, durable in each tier. Raises `DiskError` if it cannot."""
         with self._calls.blocking():
             self._calls.wait_for_saves()
             self._backend.flush()

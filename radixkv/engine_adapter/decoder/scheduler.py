@@ -95,7 +95,7 @@ class Scheduler:
 
     def _pack(self) -> list[Chunk]:
         """Decoding goes first, so that a long prompt does not hold up answers in progress."""
-        ready = [r for r in self.running if r not in self._transfers.loads and not r.table.missing]
+        ready = [r for r in self.running if not (self._transfers.is_loading(r) or r.table.missing)]
         ready.sort(key=lambda request: len(request.table.tokens) - request.table.computed > 1)
         chunks, budget = [], self._step_tokens
         for request in ready:

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from radixkv.engine_adapter.load_or_compute import LoadOrCompute
 from radixkv.tiers.cache import Cache
 from radixkv.tiers.calls import Transfer
 
+BRIEF_WAIT_S = 0.01
+"""Local tiers answer a lookup within this, which spares a request a whole step's delay."""
 LOAD_GRACE_S = 2.0
 SLOWEST_LOAD_BYTES_PER_S = 50e6
 """A load is late after the grace period plus the time that it would take at this speed."""
@@ -41,7 +44,8 @@ class _Hold(NamedTuple):
 
 class Transfers:
     def __init__(self, cache: Cache | None, device: DeviceTier, wake: Callable[[], None]) -> None:
-        self.loads: dict[Request, _Load] = {}
+        self._lookups: dict[Request, Future[Hit]] = {}
+        self._loads: dict[Request, _Load] = {}
         self._cache, self._device, self._wake = cache, device, wake
         self._speeds = LoadOrCompute()
         self._holds: list[_Hold] = []
@@ -49,31 +53,46 @@ class Transfers:
 
     @property
     def busy(self) -> bool:
-        return bool(self.loads or self._holds)
+        return bool(self._lookups or self._loads or self._holds)
+
+    def is_loading(self, request: Request) -> bool:
+        return request in self._loads or request in self._lookups
 
     def start_load(self, request: Request) -> None:
         """Fetch what the store has beyond the request's device hit, if anything."""
-        table, labels = request.table, request.options.labels
-        request.looked_up_at = time.monotonic()
+        table, request.looked_up_at = request.table, time.monotonic()
         if self._cache is None or not request.may_load or table.shared == table.reusable:
             return
         tokens = np.frombuffer(table.key(table.reusable), TOKEN_DTYPE)
         try:
-            found, on_device = self._cache.lookup(tokens, **labels), table.computed
-            wanted = self._speeds.worth_loading(found.between(on_device, found.tokens))
-            stored = on_device + wanted.tokens
-            request.found_tokens, request.declined = found.tokens, stored < found.tokens
-            blocks = table.blocks[table.shared : stored // table.block_tokens]
-            if not blocks:
-                return
-            transfer = self._cache.start_load(tokens[:stored], blocks, start=table.shared, **labels)
+            lookup = self._cache.start_lookup(tokens, **request.options.labels)
+        except Exception as error:
+            self._warn(error)
+            return
+        if not self._lookups and wait([lookup], BRIEF_WAIT_S).done:
+            self._load_found(request, lookup)
+        else:
+            self._lookups[request] = lookup
+            lookup.add_done_callback(lambda _: self._wake())
+
+    def _load_found(self, request: Request, lookup: Future[Hit]) -> None:
+        table, found = request.table, self._outcome(lookup) or Hit()
+        wanted = self._speeds.worth_loading(found.between(table.computed, found.tokens))
+        stop = table.shared + wanted.tokens // table.block_tokens
+        request.found_tokens = found.tokens
+        request.declined = table.computed + wanted.tokens < found.tokens
+        if self._cache is None or not (blocks := table.blocks[table.shared : stop]):
+            return
+        tokens, labels = np.frombuffer(table.key(stop), TOKEN_DTYPE), request.options.labels
+        try:
+            transfer = self._cache.start_load(tokens, blocks, start=table.shared, **labels)
         except Exception as error:
             self._warn(error)
             return
         allowed_s = (
             LOAD_GRACE_S + len(blocks) * table.namespace.block_bytes / SLOWEST_LOAD_BYTES_PER_S
         )
-        self.loads[request] = _Load(transfer, time.monotonic() + allowed_s, wanted)
+        self._loads[request] = _Load(transfer, time.monotonic() + allowed_s, wanted)
         transfer.future.add_done_callback(lambda _: self._wake())
 
     def start_save(self, request: Request) -> None:
@@ -114,25 +133,28 @@ class Transfers:
         """Take in the transfers that have ended, and return the requests whose loads are late."""
         for hold in [hold for hold in self._holds if hold.transfer.future.done()]:
             self._holds.remove(hold)
-            self._outcome(hold.transfer)
+            self._outcome(hold.transfer.future)
             hold.release()
-        for request in [r for r, load in self.loads.items() if load.transfer.future.done()]:
-            transfer, table = self.loads.pop(request).transfer, request.table
-            hit = self._outcome(transfer) or Hit()
+        for request in [r for r, lookup in self._lookups.items() if lookup.done()]:
+            self._load_found(request, self._lookups.pop(request))
+        for request in [r for r, load in self._loads.items() if load.transfer.future.done()]:
+            transfer, table = self._loads.pop(request).transfer, request.table
+            hit = self._outcome(transfer.future) or Hit()
             self._speeds.note_load(hit, transfer.seconds)
             request.reused_blocks |= {t: n // table.block_tokens for t, n in hit.by_tier.items()}
             table.computed += hit.tokens
             self._device.commit(table)
         now = time.monotonic()
-        if late := [request for request, load in self.loads.items() if load.late_at < now]:
+        if late := [request for request, load in self._loads.items() if load.late_at < now]:
             self._warn(TimeoutError("a load is late"))
         for request in late:
-            self._speeds.note_load(self.loads[request].expected, now - request.looked_up_at)
+            self._speeds.note_load(self._loads[request].expected, now - request.looked_up_at)
         return late
 
     def abandon_load(self, request: Request) -> None:
         """Giving up does not stop a copy, so its blocks stay out of use until it has ended."""
-        if (load := self.loads.pop(request, None)) is not None:
+        self._lookups.pop(request, None)
+        if (load := self._loads.pop(request, None)) is not None:
             table = request.table
             blocks, table.blocks = table.blocks[table.shared :], table.blocks[: table.shared]
             load.transfer.hurry.set()
@@ -146,9 +168,9 @@ class Transfers:
                 hold.transfer.hurry.set()
         return bool(self._holds)
 
-    def _outcome(self, transfer: Transfer[Any]) -> Any:
+    def _outcome(self, future: Future[Any]) -> Any:
         try:
-            return transfer.future.result()
+            return future.result()
         except Exception as error:
             self._warn(error)
             return None

@@ -2,7 +2,7 @@
 
 import { bytes, count, duration, percent, sum } from "./format.js";
 
-export const TIERS = ["device", "host", "disk"];
+export const TIERS = ["device", "host", "disk", "shared"];
 const SHORTEST_SPAN_S = 120;
 
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
@@ -114,7 +114,7 @@ function drawPrefixes({ prefixes }) {
     return {
       type: "bar",
       orientation: "h",
-      name: tier ?? "not stored",
+      name: tier ?? "not on this machine",
       base: some.map(({ tokens }) => tokens[0]),
       x: some.map(({ tokens }) => tokens[1] - tokens[0]),
       y: some.map((part) => part.offset + part.requests / 2),

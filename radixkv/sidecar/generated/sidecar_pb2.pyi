@@ -11,8 +11,10 @@ class Tier(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     TIER_HOST: _ClassVar[Tier]
     TIER_DISK: _ClassVar[Tier]
+    TIER_SHARED: _ClassVar[Tier]
 TIER_HOST: Tier
 TIER_DISK: Tier
+TIER_SHARED: Tier
 
 class Scope(_message.Message):
     __slots__ = ("model", "layout", "pages", "block_bytes", "block_tokens", "ranks", "salt", "adapter", "hash_bytes")
@@ -47,12 +49,14 @@ class Prefix(_message.Message):
     def __init__(self, scope: _Optional[_Union[Scope, _Mapping]] = ..., key: _Optional[bytes] = ..., start: _Optional[int] = ...) -> None: ...
 
 class Depths(_message.Message):
-    __slots__ = ("in_host", "stored")
+    __slots__ = ("in_host", "stored", "with_shared")
     IN_HOST_FIELD_NUMBER: _ClassVar[int]
     STORED_FIELD_NUMBER: _ClassVar[int]
+    WITH_SHARED_FIELD_NUMBER: _ClassVar[int]
     in_host: int
     stored: int
-    def __init__(self, in_host: _Optional[int] = ..., stored: _Optional[int] = ...) -> None: ...
+    with_shared: int
+    def __init__(self, in_host: _Optional[int] = ..., stored: _Optional[int] = ..., with_shared: _Optional[int] = ...) -> None: ...
 
 class HelloRequest(_message.Message):
     __slots__ = ()
@@ -67,10 +71,12 @@ class HelloReply(_message.Message):
     def __init__(self, max_block_bytes: _Optional[int] = ..., flight_port: _Optional[int] = ...) -> None: ...
 
 class LookupRequest(_message.Message):
-    __slots__ = ("prefixes",)
+    __slots__ = ("prefixes", "local")
     PREFIXES_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_FIELD_NUMBER: _ClassVar[int]
     prefixes: _containers.RepeatedCompositeFieldContainer[Prefix]
-    def __init__(self, prefixes: _Optional[_Iterable[_Union[Prefix, _Mapping]]] = ...) -> None: ...
+    local: bool
+    def __init__(self, prefixes: _Optional[_Iterable[_Union[Prefix, _Mapping]]] = ..., local: bool = ...) -> None: ...
 
 class LookupReply(_message.Message):
     __slots__ = ("depths",)
@@ -217,7 +223,7 @@ class TierStats(_message.Message):
     def __init__(self, capacity_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., stored_blocks: _Optional[int] = ..., evicted_blocks: _Optional[int] = ..., expired_blocks: _Optional[int] = ...) -> None: ...
 
 class Faults(_message.Message):
-    __slots__ = ("damaged_blocks", "dropped_loads", "dropped_saves", "dropped_writes", "write_errors", "timeouts", "unaffordable_writes")
+    __slots__ = ("damaged_blocks", "dropped_loads", "dropped_saves", "dropped_writes", "write_errors", "timeouts", "unaffordable_writes", "dropped_uploads", "shared_errors")
     DAMAGED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     DROPPED_LOADS_FIELD_NUMBER: _ClassVar[int]
     DROPPED_SAVES_FIELD_NUMBER: _ClassVar[int]
@@ -225,6 +231,8 @@ class Faults(_message.Message):
     WRITE_ERRORS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUTS_FIELD_NUMBER: _ClassVar[int]
     UNAFFORDABLE_WRITES_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_UPLOADS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_ERRORS_FIELD_NUMBER: _ClassVar[int]
     damaged_blocks: int
     dropped_loads: int
     dropped_saves: int
@@ -232,21 +240,25 @@ class Faults(_message.Message):
     write_errors: int
     timeouts: int
     unaffordable_writes: int
-    def __init__(self, damaged_blocks: _Optional[int] = ..., dropped_loads: _Optional[int] = ..., dropped_saves: _Optional[int] = ..., dropped_writes: _Optional[int] = ..., write_errors: _Optional[int] = ..., timeouts: _Optional[int] = ..., unaffordable_writes: _Optional[int] = ...) -> None: ...
+    dropped_uploads: int
+    shared_errors: int
+    def __init__(self, damaged_blocks: _Optional[int] = ..., dropped_loads: _Optional[int] = ..., dropped_saves: _Optional[int] = ..., dropped_writes: _Optional[int] = ..., write_errors: _Optional[int] = ..., timeouts: _Optional[int] = ..., unaffordable_writes: _Optional[int] = ..., dropped_uploads: _Optional[int] = ..., shared_errors: _Optional[int] = ...) -> None: ...
 
 class StatsReply(_message.Message):
-    __slots__ = ("host", "disk", "pins", "faults", "disk_problem")
+    __slots__ = ("host", "disk", "pins", "faults", "disk_problem", "shared_problem")
     HOST_FIELD_NUMBER: _ClassVar[int]
     DISK_FIELD_NUMBER: _ClassVar[int]
     PINS_FIELD_NUMBER: _ClassVar[int]
     FAULTS_FIELD_NUMBER: _ClassVar[int]
     DISK_PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    SHARED_PROBLEM_FIELD_NUMBER: _ClassVar[int]
     host: TierStats
     disk: TierStats
     pins: int
     faults: Faults
     disk_problem: str
-    def __init__(self, host: _Optional[_Union[TierStats, _Mapping]] = ..., disk: _Optional[_Union[TierStats, _Mapping]] = ..., pins: _Optional[int] = ..., faults: _Optional[_Union[Faults, _Mapping]] = ..., disk_problem: _Optional[str] = ...) -> None: ...
+    shared_problem: str
+    def __init__(self, host: _Optional[_Union[TierStats, _Mapping]] = ..., disk: _Optional[_Union[TierStats, _Mapping]] = ..., pins: _Optional[int] = ..., faults: _Optional[_Union[Faults, _Mapping]] = ..., disk_problem: _Optional[str] = ..., shared_problem: _Optional[str] = ...) -> None: ...
 
 class FlushRequest(_message.Message):
     __slots__ = ()

@@ -17,8 +17,9 @@ from radixkv.radix.uses import Uses
 from radixkv.tiers.state.allocator import Allocator
 from radixkv.tiers.state.vacancy import blocks_in_the_way
 
-HOST, DISK = 0, 1
-TIER_NAMES = ("host", "disk")
+HOST, DISK, SHARED = 0, 1, 2
+"""The shared tier is a source of blocks, and has no slots."""
+TIER_NAMES = ("host", "disk", "shared")
 
 WINDOW_BYTES = 256 << 20
 """Each window costs a sidecar's client a round trip, which at 64 MiB took a fifth of a save."""

@@ -1,15 +1,17 @@
-"""One load's lease: the host tier's blocks first, then the disk's as they are read."""
+"""One load's lease: the host tier's blocks first, then those below it as they are read."""
 
 from collections import deque
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
 from radixkv.core.namespace import Namespace
+from radixkv.core.sizes import round_up
 from radixkv.core.slots import Offsets
 from radixkv.radix.node import Pin, Run
-from radixkv.tiers.state.ledger import DISK, HOST, Ledger, Window
+from radixkv.tiers.state.ledger import DISK, HOST, SHARED, Ledger, Window
 
 READ_BYTES = 4 << 20
 """Large enough to run a drive at full speed, small enough to keep several reads in flight."""
@@ -19,12 +21,25 @@ AWAITED_SHARE = 1 / 8
 
 @dataclass(eq=False)
 class Read:
-    """A move from the disk into reserved host slots."""
+    """A move from the disk or the shared tier into reserved host slots."""
 
+    tier: int
     blocks: Run
     targets: Offsets
     good_blocks: int | None = None
     """How many leading blocks passed their check. None until the read ends."""
+    is_damaged: bool = False
+    """The block after those is damaged. From the shared tier it may be only missing."""
+
+
+class SharedPart(NamedTuple):
+    """How deep the shared tier has a prefix, and how many blocks it keeps in an object."""
+
+    stop: int = 0
+    group_blocks: int = 1
+
+
+NOT_SHARED = SharedPart()
 
 
 class Load:
@@ -44,6 +59,7 @@ class Load:
         *,
         use_disk: bool = True,
         is_use: bool = True,
+        shared: SharedPart = NOT_SHARED,
     ) -> None:
         """Without `is_use`, as for a prefetch, the policy does not take it for a reuse."""
         self.done = self._closed = self._revoked = False
@@ -53,10 +69,12 @@ class Load:
         """The depth of the block that ended the hit by failing its check."""
         self._ledger, self.namespace, self._key = ledger, namespace, key
         self._use_disk = use_disk and ledger.fits(HOST, namespace, 1)
+        self._shared = shared if ledger.fits(HOST, namespace, 1) else NOT_SHARED
         self._position = start
         needed_from = start if is_use else namespace.blocks(key)
         self._marks = ledger.note_use(namespace, key, needed_from, is_load=True)
-        self._unread: Run | None = None
+        self._unread: dict[int, Run] | None = None
+        """By tier, in order. None until the load is planned."""
         self._reads: deque[Read] = deque()
         self._lent: list[Read] = []
         self._host_pin: Pin | None = None
@@ -74,7 +92,7 @@ class Load:
             self._position = window.start + len(window.slots)
         elif self._unread is not None and not self._reads:
             # Either all is handed out, or there is no room: then plan afresh after the wait.
-            self.done = not len(self._unread.slots)
+            self.done = not self._unread
             self._unread = None
             self._ledger.unpin(self._host_pin)
             self._ledger.unpin(self._disk_pin)
@@ -83,7 +101,8 @@ class Load:
     def complete(self, read: Read, good_blocks: int) -> None:
         read.good_blocks = good_blocks
         self._ledger.reading_bytes -= read.blocks.size_bytes
-        if good_blocks < len(read.targets):
+        if good_blocks < len(read.targets) and read.tier == DISK:
+            read.is_damaged = True
             bad = read.blocks.slots[good_blocks : good_blocks + 1]
             self._ledger.drop_damaged(
                 self._key, Run(self.namespace, read.blocks.start + good_blocks, bad)
@@ -114,7 +133,9 @@ class Load:
             self._host_pin = tree.pin(namespace, key, HOST)
         first = self._position + len(resident)
         on_disk = tree.slots(namespace, key if self._use_disk else b"", DISK, first)
-        self._unread = Run(namespace, first, on_disk)
+        below = Run(namespace, first, on_disk)
+        beyond = Run(namespace, below.stop, np.empty(max(self._shared.stop - below.stop, 0), bool))
+        self._unread = {tier: r for tier, r in ((DISK, below), (SHARED, beyond)) if len(r.slots)}
         if len(on_disk):
             self._disk_pin = tree.pin(namespace, key, DISK)
         return Window(self._position, resident) if len(resident) else None
@@ -124,13 +145,19 @@ class Load:
         per_read = max(1, READ_BYTES // namespace.slot_bytes)
         held = sum(len(read.targets) for read in (*self._reads, *self._lent))
         room = min(ledger.window_blocks(namespace) - held, ledger.reading_room(namespace))
-        while self._unread is not None and (count := min(per_read, room, len(self._unread.slots))):
-            targets = ledger.reserve(HOST, namespace, count)
+        while self._unread and room > 0:
+            tier, (_, start, slots) = next(iter(self._unread.items()))
+            group = self._shared.group_blocks if tier == SHARED else 1
+            count = min(round_up(start + per_read, group) - start, len(slots))
+            if group > 1 and count > room and self._reads:
+                return  # An object is fetched whole, so wait for room for all of it.
+            targets = ledger.reserve(HOST, namespace, min(count, room))
             if not len(targets):
                 return
-            _, start, slots = self._unread
-            self._unread = Run(namespace, start + len(targets), slots[len(targets) :])
-            read = Read(Run(namespace, start, slots[: len(targets)]), targets)
+            self._unread[tier] = Run(namespace, start + len(targets), slots[len(targets) :])
+            if len(targets) == len(slots):
+                del self._unread[tier]
+            read = Read(tier, Run(namespace, start, slots[: len(targets)]), targets)
             ledger.reading_bytes += read.blocks.size_bytes
             self._reads.append(read)
             self.new_reads.append(read)
@@ -144,14 +171,19 @@ class Load:
         parts: list[Offsets] = []
         room = self._ledger.window_blocks(self.namespace) / 2
         while room > 0 and self._reads and (good := self._reads[0].good_blocks) is not None:
+            if self._lent and self._lent[0].tier != self._reads[0].tier:
+                break
             read = self._reads.popleft()
             self._lent.append(read)
             parts.append(read.targets[:good])
             room -= good
             if good < len(read.targets):
-                self.done, self.damaged_at = True, read.blocks.start + good
+                self.done = True
+                self.damaged_at = read.blocks.start + good if read.is_damaged else None
                 break
-        return Window(self._position, np.concatenate(parts), DISK) if any(map(len, parts)) else None
+        if not any(map(len, parts)):
+            return None
+        return Window(self._position, np.concatenate(parts), self._lent[0].tier)
 
     def _retire(self) -> None:
         self._ledger.unpin(self._host_pin)

@@ -1,0 +1,43 @@
+"""What the shared tier needs of a backend."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Protocol
+
+from radixkv.tiers.shared.names import Stem
+
+SOCKET_TIMEOUT_S = 2.0
+
+
+class Refused(Exception):
+    """The backend answers, but will not take a write, as when it is full."""
+
+
+class Bucket(Protocol):
+    """Safe across threads. Its calls may raise anything. Each is about one round trip."""
+
+    probes: int
+    """How many blocks of a prefix to ask about in each round of a search."""
+
+    def group_blocks(self, block_bytes: int) -> int: ...
+
+    def connect(self) -> None:
+        """Connect afresh, and check that the whole backend answers."""
+
+    def find(self, stems: Sequence[Stem]) -> list[str | None]:
+        """For each stem, the name of a live object that starts with it."""
+
+    def refresh(self, stems: Sequence[Stem]) -> list[bool]:
+        """Renew these objects' time to live, the first last. Say which need not be written."""
+
+    def get(self, names: Sequence[str]) -> list[bytes | None]: ...
+
+    def put(self, objects: Mapping[str, bytes]) -> None: ...
+
+    def delete(self, names: Sequence[str]) -> None: ...
+
+    def names(self, folder: str) -> Iterator[str]: ...
+
+    def expired(self) -> Iterator[str]:
+        """The objects past their time to live, if the backend does not drop them by itself."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,131 @@
+"""A bucket in S3, or in anything that speaks its protocol."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import ClientError
+
+from radixkv.tiers.shared.bucket import SOCKET_TIMEOUT_S, Refused
+from radixkv.tiers.shared.names import ROOT, Stem
+from radixkv.transfer.workers import Workers
+
+T = TypeVar("T")
+
+MAX_GROUP_BLOCKS = 16
+MAX_GROUP_BYTES = 32 << 20
+THREADS = 16
+
+_CONFIG = Config(
+    connect_timeout=SOCKET_TIMEOUT_S,
+    read_timeout=2 * SOCKET_TIMEOUT_S,
+    retries={"mode": "standard", "total_max_attempts": 1},
+    max_pool_connections=4 * THREADS,
+    # Blocks have checksums of their own, and not every S3 server knows Amazon's.
+    request_checksum_calculation="when_required",
+    response_checksum_validation="when_required",
+)
+
+
+class S3Bucket:
+    """See `Bucket`. An object cannot be touched, so it is written again once it is half expired."""
+
+    probes = 3
+
+    def __init__(self, url: str, ttl_s: float) -> None:
+        parts = urlsplit(url)
+        self._bucket, self._ttl_s = parts.netloc, ttl_s
+        self._prefix = f"{parts.path.strip('/')}/".lstrip("/")
+        self._client: Any = None
+        # Apart, so that a lookup never queues behind uploads.
+        self._lookups, self._transfers = Workers(THREADS, "s3-lookup"), Workers(THREADS, "s3")
+
+    def group_blocks(self, block_bytes: int) -> int:
+        return max(1, min(MAX_GROUP_BLOCKS, MAX_GROUP_BYTES // block_bytes))
+
+    def connect(self) -> None:
+        client = boto3.Session().client("s3", config=_CONFIG)
+        client.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix + ROOT, MaxKeys=1)
+        self._client = client
+
+    def find(self, stems: Sequence[Stem]) -> list[str | None]:
+        return _each(self._lookups, lambda stem: self._find(stem, self._ttl_s), stems)
+
+    def refresh(self, stems: Sequence[Stem]) -> list[bool]:
+        return _each(self._transfers, lambda stem: bool(self._find(stem, self._ttl_s / 2)), stems)
+
+    def get(self, names: Sequence[str]) -> list[bytes | None]:
+        return _each(self._transfers, self._get, names)
+
+    def put(self, objects: Mapping[str, bytes]) -> None:
+        def put(name: str) -> None:
+            self._client.put_object(**self._at(name), Body=objects[name])
+
+        try:
+            _each(self._transfers, put, list(objects))
+        except ClientError as error:  # It answered, so what it has may still be read.
+            raise Refused(str(error)) from None
+
+    def delete(self, names: Sequence[str]) -> None:
+        # One by one, since S3's servers disagree on the checksum that a bulk delete needs.
+        _each(self._transfers, lambda name: self._client.delete_object(**self._at(name)), names)
+
+    def names(self, folder: str) -> Iterator[str]:
+        return (name for name, _ in self._listing(folder))
+
+    def expired(self) -> Iterator[str]:
+        return (name for name, age_s in self._listing(ROOT) if age_s > self._ttl_s)
+
+    def close(self) -> None:
+        self._lookups.close()
+        self._transfers.close()
+
+    def _find(self, stem: Stem, max_age_s: float) -> str | None:
+        if not stem.is_whole:
+            found = self._listing(stem.text, PageSize=16, MaxItems=16)
+            return next((name for name, age_s in found if age_s <= max_age_s), None)
+        head = self._unless_missing(self._client.head_object, stem.text)
+        return stem.text if head and _age_s(head) <= max_age_s else None
+
+    def _get(self, name: str) -> bytes | None:
+        reply = self._unless_missing(self._client.get_object, name)
+        return bytes(reply["Body"].read()) if reply else None
+
+    def _listing(self, start: str, **limits: int) -> Iterator[tuple[str, float]]:
+        pages = self._client.get_paginator("list_objects_v2").paginate(
+            Bucket=self._bucket, Prefix=self._prefix + start, PaginationConfig=limits
+        )
+        for page in pages:
+            for each in page.get("Contents", ()):
+                yield each["Key"].removeprefix(self._prefix), _age_s(each)
+
+    def _unless_missing(self, call: Any, name: str) -> Any:
+        try:
+            return call(**self._at(name))
+        except ClientError as error:
+            if error.response["Error"]["Code"] not in ("404", "NoSuchKey"):
+                raise
+        return None
+
+    def _at(self, name: str) -> dict[str, str]:
+        return {"Bucket": self._bucket, "Key": self._prefix + name}
+
+
+def _age_s(found: Mapping[str, Any]) -> float:
+    return float(time.time() - found["LastModified"].timestamp())
+
+
+def _each(workers: Workers, call: Callable[[Any], T], items: Sequence[object]) -> list[T]:
+    """After one call fails, those that have not started are given up."""
+    if len(items) == 1:
+        return [call(items[0])]
+    futures = [workers.submit(partial(call, item)) for item in items]
+    try:
+        return [future.result() for future in futures]
+    finally:
+        for future in futures:
+            future.cancel()

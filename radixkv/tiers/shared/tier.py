@@ -1,0 +1,187 @@
+"""Finds, reads, writes and clears the blocks of the shared tier."""
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from typing import TypeVar
+
+from radixkv.core.errors import DiskError
+from radixkv.core.events import Cleared
+from radixkv.core.namespace import Namespace
+from radixkv.core.settings import SharedUrl, StoreSettings
+from radixkv.core.slots import Bytes
+from radixkv.core.stats import Faults
+from radixkv.tiers.shared import names, objects
+from radixkv.tiers.shared.breaker import Breaker, Unavailable
+from radixkv.tiers.shared.bucket import Bucket
+from radixkv.tiers.shared.names import Chain
+from radixkv.tiers.state.load import Read
+from radixkv.transfer.workers import Workers
+
+T = TypeVar("T")
+
+LOOKUP_DEADLINE_S = 1.0
+"""Well within a sidecar client's own."""
+DEFAULT_TTL_S = 86_400.0
+SWEEPS_PER_TTL = 4
+DELETE_BATCH = 256
+
+
+class SharedTier:
+    """Lookups and reads fail as misses. The other calls raise."""
+
+    def __init__(self, url: SharedUrl, settings: StoreSettings, faults: Faults) -> None:
+        self._ttl_s = settings.shared_ttl or settings.ttl or DEFAULT_TTL_S
+        self._bucket = _open_bucket(url, self._ttl_s)
+        self._compress, self._faults = settings.shared_compression, faults
+        self._breaker = Breaker(url, self._bucket.connect, faults)
+        self._searchers = Workers(8, "shared-lookup")
+        self._closed = threading.Event()
+        threading.Thread(target=self._sweep, name="radixkv-sweeper", daemon=True).start()
+
+    @property
+    def problem(self) -> str | None:
+        return self._breaker.problem
+
+    def chain(self, namespace: Namespace, key: bytes) -> Chain:
+        return Chain(namespace, key, self._bucket.group_blocks(namespace.block_bytes))
+
+    def depths(self, chains: Sequence[Chain], starts: Sequence[int]) -> list[int]:
+        """How deep each chain is stored, given that its blocks before a start need not be."""
+        found = list(starts)
+        self._in_time(partial(self._search, chains, found))
+        return list(found)
+
+    def exists(self, chain: Chain) -> list[bool]:
+        stems = list(map(chain.stem, range(len(chain.digests))))
+        return list(
+            map(bool, self._in_time(partial(self._bucket.find, stems)) or [None] * len(stems))
+        )
+
+    def read(self, chain: Chain, read: Read, memory: Bytes) -> int:
+        """Fill a read's slots, and return how many leading blocks arrived intact."""
+        start, size, good = read.blocks.start, chain.namespace.block_bytes, 0
+        groups = chain.groups(start, read.blocks.stop)
+        with suppress(Unavailable):
+            found = self._breaker.call(partial(self._get, chain, groups))
+            for group, (name, data) in zip(groups, found, strict=False):
+                blocks = objects.decode(data, chain.digests[group.start : group.stop], size)
+                for block in islice(blocks, max(start - group.start, 0), None):
+                    memory[read.targets[good] :][:size] = block
+                    good += 1
+                if start + good < group.stop:
+                    read.is_damaged = True
+                    self._faults.damaged_blocks += 1
+                    # Or else writers would take it for stored, and never repair it.
+                    self._breaker.call(partial(self._bucket.delete, [name]))
+                    break
+        return good
+
+    def refresh(self, chain: Chain) -> list[range]:
+        """Renew what is stored of a chain, and return the groups that are not."""
+        groups = chain.groups(0, len(chain.digests))
+        stems = [chain.stem(group[-1]) for group in groups]
+        stored = self._breaker.call(partial(self._bucket.refresh, stems))
+        return [group for group, there in zip(groups, stored, strict=True) if not there]
+
+    def write(self, chain: Chain, groups: Iterable[tuple[range, Sequence[Bytes]]]) -> int:
+        """Return how many bytes that took."""
+        encoded = {
+            chain.stem(group[-1]).text: objects.encode(
+                chain.digests[group.start : group.stop], blocks, compress=self._compress
+            )
+            for group, blocks in groups
+        }
+        self._breaker.call(partial(self._bucket.put, encoded))
+        return sum(map(len, encoded.values()))
+
+    def clear(self, cleared: Cleared) -> None:
+        def clear() -> None:
+            found = self._bucket.names(names.cleared_folder(cleared))
+            self._delete(name for name in found if names.is_cleared(name, cleared))
+
+        try:
+            self._breaker.call(clear)
+        except Unavailable as error:
+            raise DiskError(f"cleared this machine, but not the shared tier: {error}") from None
+
+    def close(self) -> None:
+        self._closed.set()
+        self._breaker.close()
+        self._searchers.close()
+        self._bucket.close()
+
+    def _in_time(self, task: Callable[[], T]) -> T | None:
+        """A socket's timeout bounds one wait, not a whole search."""
+
+        def run() -> T:
+            future = self._searchers.submit(task)
+            try:
+                return future.result(LOOKUP_DEADLINE_S)
+            except TimeoutError:
+                future.cancel()
+                raise TimeoutError(f"no answer in {LOOKUP_DEADLINE_S:g} s") from None
+
+        with suppress(Unavailable):
+            return self._breaker.call(run)
+        return None
+
+    def _search(self, chains: Sequence[Chain], found: list[int]) -> None:
+        """Narrow every chain's depth at once. Most have nothing more, or all, so ask that first."""
+        limits = [len(chain.digests) for chain in chains]
+        asked = [sorted({a, b - 1}) if a < b else [] for a, b in zip(found, limits, strict=True)]
+        while any(asked):
+            probes = [(at, depth) for at, depths in enumerate(asked) for depth in depths]
+            replies = self._bucket.find([chains[at].stem(depth) for at, depth in probes])
+            for (at, depth), name in zip(probes, replies, strict=True):
+                if name is None:
+                    limits[at] = min(limits[at], depth)
+                elif depth < limits[at]:
+                    found[at] = depth + 1
+            asked = [_spread(a, b, self._bucket.probes) for a, b in zip(found, limits, strict=True)]
+
+    def _get(self, chain: Chain, groups: Sequence[range]) -> list[tuple[str, bytes]]:
+        """The leading groups' objects that exist, with their names."""
+        *whole, last = (chain.stem(group[-1]) for group in groups)
+        last_name = last.text if last.is_whole else self._bucket.find([last])[0]
+        wanted = [*(stem.text for stem in whole), *([last_name] if last_name else [])]
+        found = []
+        for name, data in zip(wanted, self._bucket.get(wanted), strict=True):
+            if data is None:
+                break
+            found.append((name, data))
+        return found
+
+    def _delete(self, doomed: Iterable[str]) -> None:
+        remaining = iter(doomed)
+        while batch := list(islice(remaining, DELETE_BATCH)):
+            self._bucket.delete(batch)
+
+    def _sweep(self) -> None:
+        while not self._closed.wait(self._ttl_s / SWEEPS_PER_TTL):
+            with suppress(Unavailable):
+                self._breaker.call(lambda: self._delete(self._bucket.expired()))
+
+
+def _spread(start: int, stop: int, count: int) -> list[int]:
+    """Up to `count` depths that cut a range evenly."""
+    cuts = {start + (stop - start) * part // (count + 1) for part in range(1, count + 1)}
+    return sorted(cuts) if start < stop else []
+
+
+def _open_bucket(url: SharedUrl, ttl_s: float) -> Bucket:
+    extra = "s3" if url.text.startswith("s3:") else "valkey"
+    try:
+        if extra == "s3":
+            from radixkv.tiers.shared.s3 import S3Bucket
+
+            return S3Bucket(url.text, ttl_s)
+        from radixkv.tiers.shared.valkey import ValkeyBucket
+
+        return ValkeyBucket(url.text, ttl_s)
+    except ModuleNotFoundError as error:
+        raise DiskError(f"{url} needs {error.name}: install radixkv's `{extra}` extra") from None
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"shared is not a usable URL: {url.redact(str(error))}") from None

@@ -1,0 +1,82 @@
+"""A bucket in Valkey or Redis, alone or as a cluster."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import valkey
+from valkey.exceptions import NoPermissionError, OutOfMemoryError, ReadOnlyError
+
+from radixkv.tiers.shared.bucket import SOCKET_TIMEOUT_S, Refused
+from radixkv.tiers.shared.names import Stem
+
+_OPTIONS: dict[str, Any] = {
+    "socket_timeout": SOCKET_TIMEOUT_S,
+    "socket_connect_timeout": SOCKET_TIMEOUT_S,
+}
+
+
+class ValkeyBucket:
+    """See `Bucket`. Each block is a key of its own, since a pipeline makes small values cheap."""
+
+    probes = 16
+
+    def __init__(self, url: str, ttl_s: float) -> None:
+        self._url, self._ttl_ms = url, max(int(ttl_s * 1000), 1)
+        self._client: Any = valkey.Valkey.from_url(url, **_OPTIONS)
+
+    def group_blocks(self, block_bytes: int) -> int:
+        return 1
+
+    def connect(self) -> None:
+        client: Any = valkey.Valkey.from_url(self._url, **_OPTIONS)
+        if client.info("cluster").get("cluster_enabled"):
+            client.close()
+            client = valkey.ValkeyCluster.from_url(
+                self._url, cluster_error_retry_attempts=1, **_OPTIONS
+            )
+            client.ping(target_nodes=client.PRIMARIES)
+        self._client = client
+
+    def find(self, stems: Sequence[Stem]) -> list[str | None]:
+        found = self._pipelined(("EXISTS", stem.text) for stem in stems)
+        return [stem.text if there else None for stem, there in zip(stems, found, strict=True)]
+
+    def refresh(self, stems: Sequence[Stem]) -> list[bool]:
+        commands = (("PEXPIRE", stem.text, self._ttl_ms) for stem in reversed(stems))
+        return list(map(bool, reversed(self._pipelined(commands))))
+
+    def get(self, names: Sequence[str]) -> list[bytes | None]:
+        # Anything else under one of these names is as good as a damaged object.
+        return self._pipelined((("GET", name) for name in names), wrong_type=b"")
+
+    def put(self, objects: Mapping[str, bytes]) -> None:
+        try:
+            self._pipelined(
+                ("SET", name, data, "PX", self._ttl_ms) for name, data in objects.items()
+            )
+        except (OutOfMemoryError, ReadOnlyError, NoPermissionError) as error:
+            raise Refused(str(error)) from None
+
+    def delete(self, names: Sequence[str]) -> None:
+        self._pipelined(("UNLINK", name) for name in names)
+
+    def names(self, folder: str) -> Iterator[str]:
+        return (name.decode() for name in self._client.scan_iter(f"{folder}*", 1000))
+
+    def expired(self) -> Iterator[str]:
+        return iter(())
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _pipelined(
+        self, commands: Iterable[tuple[object, ...]], wrong_type: object = None
+    ) -> list[Any]:
+        pipeline = self._client.pipeline(transaction=False)
+        for command in commands:
+            pipeline.execute_command(*command)
+        replies = pipeline.execute(raise_on_error=False)  # Its own error would quote a whole block.
+        for reply in replies:
+            if isinstance(reply, Exception) and "WRONGTYPE" not in str(reply):
+                raise reply
+        return [wrong_type if isinstance(reply, Exception) else reply for reply in replies]

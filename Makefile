@@ -10,6 +10,7 @@ demo: $(INSTALLED)
 	$(BIN)/radixkv demo
 
 test: $(INSTALLED)
+	tests/shared/install-servers
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-engines:

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from importlib.metadata import version
 
-PARTS = ("transfer", "index", "first_token", "sidecar", "serving", "policy")
+PARTS = ("transfer", "index", "first_token", "sidecar", "serving", "policy", "shared")
 
 
 def main() -> int:

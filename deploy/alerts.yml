@@ -19,6 +19,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} is serving from RAM alone. /health says why."
+      - alert: RadixKVSharedDegraded
+        expr: radixkv_shared_degraded == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The shared tier is failing for {{ $labels.instance }}. /health says why."
       - alert: RadixKVChecksumFailures
         expr: increase(radixkv_checksum_failures_total[15m]) > 0
         labels: {severity: warning}

@@ -5,11 +5,13 @@ import os
 import shutil
 import urllib.error
 import urllib.request
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+_SERVERS = Path(__file__).parents[1] / "build/servers/bin"
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -45,6 +47,6 @@ def metric(url, name, key=None):
 
 def program(name):
     """`.ci/run` installs these, and does not let their tests skip."""
-    if (path := shutil.which(name)) is None:
+    if (path := shutil.which(name) or shutil.which(name, path=_SERVERS)) is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
     return path

@@ -19,6 +19,7 @@ _SHARED_URL = (
     r"(valkeys?|rediss?)://([^/?#@]*@)?(\[[\da-fA-F:]+\]|[\w.-]+)(:\d+)?(/\d*)?(\?[^@]*)?"
     r"|s3://[\w.-]+(/[^?#]*)?"
 )
+_LOCAL_ENDPOINT = r"ipc://|tcp://(127[.\d]+|\[::1\]):"
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
@@ -81,6 +82,12 @@ def parse_text(text: Any, name: str) -> str:
     if not (isinstance(text, str) and text):
         raise ValueError(f"{name} must be text, not {text!r}")
     return text
+
+
+def parse_endpoint(endpoint: Any, name: str) -> str:
+    if not re.fullmatch(r"ipc://.+|tcp://\S+:[0-9]{1,5}", str(endpoint)):
+        raise ValueError(f"{name} must be ipc://PATH or tcp://HOST:PORT, not {endpoint!r}")
+    return str(endpoint)
 
 
 def one_of(*choices: str) -> Callable[[Any, str], str]:
@@ -169,11 +176,23 @@ class ServerSettings(StoreSettings):
         None, parse_path, "PATH", "a folder for a Parquet log of requests, without tokens or text"
     )
     request_log_size: int = setting(1 << 30, parse_size, "SIZE", "the most that it keeps (1GiB)")
+    events: str | None = setting(
+        None, parse_endpoint, "ENDPOINT", "publish KV events for routers; they reveal token ids"
+    )
+    events_replay: str | None = setting(None, parse_endpoint, "ENDPOINT", "replay them here")
+    events_topic: str = setting("", parse_text, "TOPIC", "such as kv@POD@MODEL")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if (self.tls_cert is None) != (self.tls_key is None):
             raise ValueError("tls_cert and tls_key must be given together")
+        if (self.events_replay or self.events_topic) and self.events is None:
+            raise ValueError("events_replay and events_topic need events")
+        for endpoint in filter(None, (self.events, self.events_replay)):
+            if not (self.insecure or re.match(_LOCAL_ENDPOINT, endpoint)):
+                raise ValueError(
+                    f"{endpoint} would show prompts beyond loopback, so it needs --insecure"
+                )
 
     def read_tls(self) -> tuple[bytes, bytes] | None:
         """The certificate chain and its key, once they are found to match."""

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 
 from radixkv.core.namespace import Namespace
 from radixkv.radix.eviction import EvictionOrder
+from radixkv.radix.journal import Journal
 from radixkv.radix.key_index import KeyIndex
 from radixkv.radix.node import Marks, Node, Pin, Run, Slots
 
@@ -29,6 +30,7 @@ class PrefixTree:
 
     def __init__(self, tiers: Sequence[Tier]) -> None:
         self.keys = KeyIndex()
+        self.journal = Journal()
         self.pins: list[set[Pin]] = [set() for _ in tiers]
         self._orders = [tier.order for tier in tiers]
         self._no_slots = [np.empty(0, tier.slot_dtype) for tier in tiers]
@@ -253,6 +255,7 @@ class PrefixTree:
 
     def _set_slots(self, node: Node, tier: int, slots: Slots) -> None:
         change = (len(slots) > 0) - (len(node.slots[tier]) > 0)
+        self.journal.note(node, tier, len(slots))
         node.slots[tier] = slots
         self._review(node)
         if change and node.parent is not None:

@@ -13,6 +13,7 @@ from radixkv.core.errors import Error
 from radixkv.core.sizes import format_size
 from radixkv.engine_adapter.decoder.decoder import Decoder
 from radixkv.insight.insight import Insight
+from radixkv.insight.kv_events import publishing
 from radixkv.insight.routes import Monitor
 from radixkv.serving import errors
 from radixkv.serving.api import Api
@@ -48,6 +49,8 @@ class Server:
                 else Driver(settings, insight)
             )
             self.store = opened.enter_context(Store(self._backend))
+            if isinstance(self._backend, Driver):
+                opened.enter_context(publishing(settings, self._backend))
             self.decoder = opened.enter_context(
                 Decoder.from_pretrained(
                     model, self.store, settings.device_size, settings.dtype, device=settings.device

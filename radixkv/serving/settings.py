@@ -70,6 +70,8 @@ class ServeSettings(ServerSettings):
         for each in fields(StoreSettings) if self.store else ():
             if getattr(self, each.name) != each.default:
                 raise ValueError(f"{each.name} is the sidecar's to set, since store is given")
+        if self.store and self.events:
+            raise ValueError("events are the sidecar's to publish, since store is given")
         if self.operator_key in [each.key for each in self.api_key]:
             raise ValueError("operator_key is also a tenant's key")
         if not (self.address.is_loopback or self.api_key or self.insecure):

@@ -15,6 +15,7 @@ from starlette.routing import Router
 
 from radixkv.core.errors import SidecarError
 from radixkv.insight.insight import Insight
+from radixkv.insight.kv_events import publishing
 from radixkv.insight.routes import Monitor
 from radixkv.sidecar import auth, probes, wire
 from radixkv.sidecar.address import Address, TcpAddress, UnixAddress, grpc_target
@@ -46,6 +47,7 @@ class Sidecar:
             self._opened.callback(insight.close)
             self.driver = Driver(settings, insight, mappable=True)
             self._opened.callback(self.driver.close)
+            self._opened.enter_context(publishing(settings, self.driver))
             self._leases = Leases(self.driver)
             self.addresses = [self._listen(address) for address in settings.addresses]
             self.url = settings.http and self._serve_http(settings.http, insight)

@@ -14,6 +14,7 @@ from radixkv.core.namespace import Prefix, Scope, model_digest, salt_digest
 from radixkv.core.outcome import Miss
 from radixkv.core.settings import StoreSettings
 from radixkv.core.stats import Stats
+from radixkv.radix.journal import Change, Holding
 from radixkv.tiers.backend import Copy, Depths
 from radixkv.tiers.disk.tier import DiskTier
 from radixkv.tiers.lease import LocalLease, copy_windows
@@ -225,6 +226,10 @@ class Driver:
                 self._uploads.problem if self._uploads else None,
             )
             return Stats(host, disk, pins, copy(ledger.faults), problem, shared_problem)
+
+    def read_journal(self, with_holdings: bool) -> tuple[list[Change] | None, list[Holding]]:
+        with self._machine.now() as ledger:
+            return ledger.tree.journal.read(ledger.tree.nodes(), with_holdings)
 
     def close(self) -> None:
         try:

@@ -132,7 +132,7 @@ def test_prometheus_answers_every_panel_and_alert(serve, tmp_path, folder):
             for target in panel["targets"]:
                 assert values(target["expr"]), panel["title"]
         rules = fetch(f"http://{address}/api/v1/rules").json()["data"]["groups"][0]["rules"]
-        assert len(rules) == 7
+        assert len(rules) == 8
         for rule in rules:
             measured, _ = re.fullmatch(r"(.*) (>|==) [\d.]+", rule["query"]).groups()
             assert values(measured), rule["name"]

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from vllm.config import KVTransferConfig, VllmConfig
+from vllm.distributed.kv_events import KVCacheEvent
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorRole,
@@ -17,7 +18,9 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from radixkv.core.errors import ModelError
+from radixkv.core.settings import parse_endpoint
 from radixkv.engine_adapter.vllm import refusals
+from radixkv.engine_adapter.vllm.events import Events
 from radixkv.engine_adapter.vllm.log import logger
 from radixkv.engine_adapter.vllm.messages import Greeting, Orders, Receipts
 from radixkv.engine_adapter.vllm.scheduler import Scheduler
@@ -26,6 +29,7 @@ from radixkv.sidecar.client import connect
 from radixkv.sidecar.endpoint import DEFAULT_TIMEOUT_S
 from radixkv.tiers.store import Store
 
+_EVENT_SETTINGS = ("events", "events_replay")
 _SOURCES = {"host": CacheHitSource.HOST, "disk": CacheHitSource.DISK}
 
 
@@ -38,6 +42,7 @@ class RadixKVConnector(KVConnectorBase_V1):
 
     _scheduler: Scheduler
     _worker: Worker
+    _events: Events
 
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
@@ -45,6 +50,7 @@ class RadixKVConnector(KVConnectorBase_V1):
         super().__init__(vllm_config, role, kv_cache_config)
         refusals.check_engine(vllm_config)
         refusals.check_kv_cache(vllm_config, kv_cache_config)
+        self._event_endpoints = _event_endpoints(self._kv_transfer_config)
         self._store = _connect(self._kv_transfer_config)
         policy = self._kv_transfer_config.kv_load_failure_policy
         if role == KVConnectorRole.SCHEDULER and policy != "recompute":
@@ -72,7 +78,7 @@ class RadixKVConnector(KVConnectorBase_V1):
         return True
 
     def shutdown(self) -> None:
-        for half in ("_scheduler", "_worker"):
+        for half in ("_scheduler", "_worker", "_events"):
             if hasattr(self, half):
                 getattr(self, half).close()
         self._store.close()
@@ -113,6 +119,8 @@ class RadixKVConnector(KVConnectorBase_V1):
             raise ModelError(f"ranks {others} have other weights or another KV layout than rank 0")
         index = self._store.index(identity)
         self._scheduler = Scheduler(index, self._vllm_config, self._kv_cache_manager)
+        if endpoints := self._event_endpoints:
+            self._events = Events(endpoints[0], endpoints[1], identity)
         logger.info("radixkv knows this model as %s", identity.model)
 
     def on_new_request(self, request: Request) -> None:
@@ -149,6 +157,9 @@ class RadixKVConnector(KVConnectorBase_V1):
         self._scheduler.finish(request)
         return False, None  # Saves hold their own blocks.
 
+    def take_events(self) -> list[KVCacheEvent]:
+        return self._events.take() if hasattr(self, "_events") else []
+
     def has_pending_block_frees(self) -> bool:
         return self._scheduler.saves.will_free_blocks
 
@@ -163,9 +174,10 @@ class RadixKVConnector(KVConnectorBase_V1):
 def _connect(config: KVTransferConfig) -> Store:
     settings = dict(config.kv_connector_extra_config)
     address, timeout_s = settings.pop("store", None), settings.pop("timeout_s", DEFAULT_TIMEOUT_S)
-    if settings:
+    if settings := {name: value for name, value in settings.items() if name not in _EVENT_SETTINGS}:
         raise ValueError(
-            f"kv_connector_extra_config takes 'store' and 'timeout_s', not {sorted(settings)}"
+            "kv_connector_extra_config takes 'store', 'timeout_s', 'events' and 'events_replay', "
+            f"not {sorted(settings)}"
         )
     if not isinstance(address, str):
         raise ValueError(
@@ -173,3 +185,8 @@ def _connect(config: KVTransferConfig) -> Store:
             f'as in {{"store": "unix:kv.sock"}}, but its "store" is {address!r}'
         )
     return connect(address, timeout_s=timeout_s)
+
+
+def _event_endpoints(config: KVTransferConfig) -> list[str]:
+    given = {name: config.kv_connector_extra_config.get(name) for name in _EVENT_SETTINGS}
+    return [parse_endpoint(value, name) for name, value in given.items() if any(given.values())]

@@ -48,7 +48,7 @@ def decode(data: bytes, digests: Sequence[bytes], block_bytes: int) -> Iterator[
 def _compressed(block: Bytes) -> Bytes:
     """Or the block itself, if that is no larger."""
     planes = np.ascontiguousarray(block.reshape(-1, _planes(len(block))).T)
-    packed = np.frombuffer(pa.Codec("zstd", 1).compress(planes.ravel()), np.uint8)
+    packed = np.frombuffer(b"".join(map(pa.Codec("zstd", 1).compress, planes)), np.uint8)
     return packed if len(packed) < len(block) else block
 
 

@@ -1,6 +1,7 @@
 """Runs the state machine for real: one lock, a clock, and the disk's threads."""
 
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -26,6 +27,8 @@ RETRY_S = 1.0
 READS_FIRST_S = 0.05
 """How long each write holds back for reads in flight."""
 READERS = 8
+FETCHERS = max(2, min(READERS, os.cpu_count() or 1))
+"""Unlike a disk read, a fetch keeps a core busy. On two cores, eight were a quarter slower."""
 
 Fetch = Callable[[Read], int]
 """Reads from the shared tier, and returns how many leading blocks are good."""
@@ -81,7 +84,7 @@ class Machine:
             else:
                 assert fetch is not None
                 self._fetches.add(read)
-                self._fetchers = self._fetchers or Workers(READERS, "fetcher")
+                self._fetchers = self._fetchers or Workers(FETCHERS, "fetcher")
                 self._fetchers.submit(partial(self._read, state, read, fetch))
         return window
 

@@ -142,8 +142,11 @@ class S3:
     def _is_up(self):
         if not self.client.list_buckets()["Buckets"]:
             self.client.create_bucket(Bucket="cache")
-        # Large enough to need a volume, which is the last part to be ready.
-        return self.client.put_object(Bucket="cache", Key="someone else's", Body=bytes(1 << 20))
+        # It answers at once, but its first volumes take some fifteen seconds.
+        for name in ("others/first", "others/second"):
+            self.put(name, data := bytes(range(256)) * 4096)
+            assert self.get(name) == data
+        return True
 
     def names(self):
         pages = self.client.get_paginator("list_objects_v2").paginate(

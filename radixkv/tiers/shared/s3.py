@@ -29,6 +29,10 @@ _CONFIG = Config(
     request_checksum_calculation="when_required",
     response_checksum_validation="when_required",
 )
+_WRITING = _CONFIG.merge(
+    Config(read_timeout=20, retries={"mode": "standard", "total_max_attempts": 3})
+)
+"""A server may take a while to make an object durable, and no request is waiting for that."""
 
 
 class S3Bucket:
@@ -41,6 +45,7 @@ class S3Bucket:
         self._bucket, self._ttl_s = parts.netloc, ttl_s
         self._prefix = f"{parts.path.strip('/')}/".lstrip("/")
         self._client: Any = None
+        self._writer: Any = None
         # Apart, so that a lookup never queues behind uploads.
         self._lookups, self._transfers = Workers(THREADS, "s3-lookup"), Workers(THREADS, "s3")
 
@@ -48,9 +53,10 @@ class S3Bucket:
         return max(1, min(MAX_GROUP_BLOCKS, MAX_GROUP_BYTES // block_bytes))
 
     def connect(self) -> None:
-        client = boto3.Session().client("s3", config=_CONFIG)
+        session = boto3.Session()
+        client = session.client("s3", config=_CONFIG)
         client.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix + ROOT, MaxKeys=1)
-        self._client = client
+        self._client, self._writer = client, session.client("s3", config=_WRITING)
 
     def find(self, stems: Sequence[Stem]) -> list[str | None]:
         return _each(self._lookups, lambda stem: self._find(stem, self._ttl_s), stems)
@@ -63,7 +69,7 @@ class S3Bucket:
 
     def put(self, objects: Mapping[str, bytes]) -> None:
         def put(name: str) -> None:
-            self._client.put_object(**self._at(name), Body=objects[name])
+            self._writer.put_object(**self._at(name), Body=objects[name])
 
         try:
             _each(self._transfers, put, list(objects))

@@ -18,11 +18,11 @@ def open_in_mode(mode, socket_path, **settings):
     listen = f"unix:{socket_path}" if mode == "local" else "127.0.0.1:0"
     sidecar = Sidecar(SidecarSettings.parse(listen=listen, **settings))
     store = radixkv.connect(str(sidecar.addresses[0]), timeout_s=20)
-    close_client = store.close
+    close_client = store._backend.close
 
     def close():
         close_client()
         sidecar.close()
 
-    store.sidecar, store.close = sidecar, close
+    store.sidecar, store._backend.close = sidecar, close
     return store

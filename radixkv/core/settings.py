@@ -16,7 +16,7 @@ from radixkv.core.sizes import parse_size
 POLICIES = ("lru", "adaptive")
 
 _SHARED_URL = (
-    r"(valkeys?|rediss?)://([^/?#@]*@)?(\[[\da-fA-F:]+\]|[\w.-]+)(:\d+)?(/\d*)?(\?[^@]*)?"
+    r"(valkeys?|rediss?)://([^/?#@\[\]]*@)?(\[[\da-fA-F:]+\]|[\w.-]+)(:\d+)?(/\d*)?(\?[^@]*)?"
     r"|s3://[\w.-]+(/[^?#]*)?"
 )
 _LOCAL_ENDPOINT = r"ipc://|tcp://(127[.\d]+|\[::1\]):"
@@ -110,9 +110,13 @@ class SharedUrl:
         if not (isinstance(text, str) and re.fullmatch(_SHARED_URL, text := text.strip())):
             raise ValueError(
                 f"{name} must be valkey://[USER:PASSWORD@]HOST:PORT (or valkeys, redis, rediss), "
-                "with any / ? # or @ in a password percent-encoded, or s3://BUCKET/PREFIX"
+                "with a password's punctuation percent-encoded, or s3://BUCKET/PREFIX"
             )
         return cls(text)
+
+    @property
+    def is_s3(self) -> bool:
+        return self.text.startswith("s3:")
 
     def redact(self, message: str) -> str:
         for secret in re.findall(r"[^:/@]+(?=@)|(?<=password=)[^&]+", self.text):

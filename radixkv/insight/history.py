@@ -6,6 +6,7 @@ import numpy as np
 
 from radixkv.core.events import Cleared
 from radixkv.core.namespace import Namespace
+from radixkv.core.tables import zeroed
 from radixkv.insight.hashing import Hashes
 
 ENTRIES = 1 << 20
@@ -21,7 +22,7 @@ class History:
     """
 
     def __init__(self, ttl_s: float | None) -> None:
-        self._entries = np.zeros(ENTRIES, _ENTRY)
+        self._entries = np.frombuffer(zeroed(ENTRIES * _ENTRY.itemsize), _ENTRY)
         self._cleared_at: dict[Cleared, float] = {}
         self._ttl_s = ttl_s or np.inf
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from radixkv.core.arguments import TOKEN_DTYPE
 from radixkv.core.events import Cleared
 from radixkv.core.namespace import Namespace
+from radixkv.core.tables import zeroed
 from radixkv.insight.hashing import WINDOW_TOKENS, Hashes, Tokens, window_hashes
 
 MAX_TOKENS = 1 << 22
@@ -19,6 +20,8 @@ MIN_COST_TOKENS = 2 * WINDOW_TOKENS
 """A repeat this long always covers an anchor. Shorter ones are a template's boilerplate."""
 SURE_COST_TOKENS = 256
 """A shorter repeat counts only if it is longer than the change before it."""
+
+_ANCHOR = np.dtype([("hash", "u8"), ("serial", "i8")])
 
 
 class Rewrite(NamedTuple):
@@ -44,7 +47,7 @@ class Rewrites:
         self._prompts: dict[int, _Prompt] = {}
         """By serial number, oldest first."""
         self._serials_by_tip: dict[int, int] = {}
-        self._anchors = np.zeros(ANCHORS, [("hash", "u8"), ("serial", "i8")])
+        self._anchors = np.frombuffer(zeroed(ANCHORS * _ANCHOR.itemsize), _ANCHOR)
         self._serial = self._tokens = 0
 
     def add(self, namespace: Namespace, key: bytes, block_hashes: Hashes) -> None:

@@ -4,7 +4,6 @@ A class has three signals: whether a run of blocks is fresh, revisited, or revis
 fork; how often its path has been revisited; and how many unseen blocks its request brought.
 """
 
-from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from radixkv.core.namespace import Namespace
+from radixkv.core.tables import zeroed
 from radixkv.radix.node import Mark
 from radixkv.radix.referee import Referee
 from radixkv.radix.reuse import AGE_COUNT, AGE_EDGES, CLASS_COUNT, CLASSES, ReuseModel
@@ -67,12 +67,15 @@ class Uses:
         self.model = ReuseModel()
         self.referees = [Referee(capacity_bytes) for capacity_bytes in capacities]
         entries = min(MAX_ENTRIES, 1 << max(sum(capacities).bit_length() + 4, 10))
-        self._table = array("Q", [0]) * entries
+        self._table = zeroed(8 * entries).cast("Q")
         """The top of a hash, and a run's serial number."""
         self._ring = entries // ENTRIES_PER_RUN
-        self._born, self._waiting_bytes = array("q", [0]) * self._ring, array("f", [0]) * self._ring
-        self._stops, self._unseen = array("I", [0]) * self._ring, array("I", [0]) * self._ring
-        self._kinds, self._flags = array("B", [0]) * self._ring, array("B", [0]) * self._ring
+        self._born = zeroed(8 * self._ring).cast("q")
+        self._waiting_bytes = zeroed(4 * self._ring).cast("f")
+        self._stops = zeroed(4 * self._ring).cast("I")
+        self._unseen = zeroed(4 * self._ring).cast("I")
+        self._kinds = zeroed(self._ring).cast("B")
+        self._flags = zeroed(self._ring).cast("B")
         self._serial = self._fitted_at = 0
 
     def note(

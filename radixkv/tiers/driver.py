@@ -54,6 +54,8 @@ class Driver:
         self._retention = Retention(ledger)
         self._shared: SharedTier | None = None
         self._uploads: Uploads | None = None
+        self._clearing: list[Cleared] = []
+        self._clears = 0
         if settings.shared is not None:
             # They import pyarrow, which is slow.
             from radixkv.tiers.shared import tier, uploads
@@ -82,15 +84,20 @@ class Driver:
         ]
 
     def known(self, scope: Scope, keys: bytes) -> list[bool]:
-        everywhere = set(hashes := list(scope.namespaces[0].split(keys)))
-        for rank in scope.namespaces:
-            with self._machine.now() as ledger:
-                lacking = [key for key in everywhere if not ledger.tree.keys.knows(rank, key)]
-            if lacking and self._shared:
-                shared = self._shared.exists(self._shared.chain(rank, b"".join(lacking)))
-                lacking = [key for key, there in zip(lacking, shared, strict=True) if not there]
-            everywhere.difference_update(lacking)
-        return [key in everywhere for key in hashes]
+        hashes, ranks = list(scope.namespaces[0].split(keys)), scope.namespaces
+        with self._machine.now() as ledger:
+            knows = ledger.tree.keys.knows
+            lacking = [[key for key in hashes if not knows(rank, key)] for rank in ranks]
+        if any(lacking) and self._shared and not self._shared.problem:
+            shared = self._shared.exists(
+                list(map(self._shared.chain, ranks, map(b"".join, lacking)))
+            )
+            lacking = [
+                [key for key, there in zip(*pair, strict=True) if not there]
+                for pair in zip(lacking, shared, strict=True)
+            ]
+        absent = set().union(*lacking)
+        return [key not in absent for key in hashes]
 
     def resolve(self, scope: Scope, rank: int, keys: bytes, parent: bytes) -> Prefix:
         with self._machine.now() as ledger:
@@ -115,20 +122,26 @@ class Driver:
             if prompt_tokens:
                 witness.served(blocks, prompt_tokens, found)
             if self._uploads and blocks[SHARED]:  # Which renews their time to live.
-                self._uploads.add(Prefix(scope, prefix.head(start + sum(blocks))), rank, 0)
+                self._uploads.add(Prefix(scope, prefix.head(start + sum(blocks))), rank, False)
 
         machine, (scope, key, start) = self._machine, prefix
         witness, namespace = Witness(self._listener, prefix, rank), scope.namespaces[rank]
-        found, shared, fetch = self._stored(prefix), SharedPart(), None
+        whole = len(scope.namespaces) > 1 and not (scope.hash_bytes or local)
+        clears, shared, fetch = self._clears, SharedPart(), None
+        ranks = scope.namespaces if whole else (namespace,)  # A hit needs every rank's slice.
+        with machine.now() as ledger:
+            depths = [max(ledger.tree.match(each, key)) for each in ranks]
+        found = min(depths)
         if not local and self._shared and not self._shared.problem and found < prefix.stop:
-            chain = self._shared.chain(namespace, key)
-            (found,) = self._shared.depths([chain], [max(found, start)])
+            chains = [self._shared.chain(each, key) for each in ranks]
+            found = min(self._shared.depths(chains, [max(depth, start) for depth in depths]))
+            chain = chains[ranks.index(namespace)]
             shared = SharedPart(found, chain.group_blocks)
             fetch = partial(self._shared.read, chain, memory=self.arena.bytes)
-        if len(scope.namespaces) > 1 and not (scope.hash_bytes or local):
-            found = self.match([prefix])[0].with_shared
-            key, shared = prefix.head(found), shared._replace(stop=min(shared.stop, found))
+        key = prefix.head(found) if whole else key
         with machine.now() as ledger:
+            if self._clears != clears or any(each.covers(namespace) for each in self._clearing):
+                shared = SharedPart()  # It would bring back what is being cleared.
             use_disk = not machine.reads_are_stuck()
             load = Load(
                 ledger, namespace, key, start, use_disk=use_disk, is_use=is_use, shared=shared
@@ -140,7 +153,7 @@ class Driver:
             witness.saved(blocks)
             stored = max(machine.ledger.tree.match(namespace, key))
             if self._uploads and stored:
-                self._uploads.add(Prefix(prefix.scope, prefix.head(stored)), rank, sum(blocks))
+                self._uploads.add(Prefix(prefix.scope, prefix.head(stored)), rank, any(blocks))
 
         machine, namespace = self._machine, prefix.scope.namespaces[rank]
         witness = Witness(self._listener, prefix, rank)
@@ -205,11 +218,17 @@ class Driver:
             self._retention.forget(doomed)
             blocks = ledger.clear(doomed)
             self._listener.note(cleared)
+            self._clearing.append(cleared)
             machine.changed.notify_all()
-        machine.flush()
-        if self._shared and self._uploads:
-            self._uploads.wait()
-            self._shared.clear(cleared)
+        try:
+            if self._shared and self._uploads:
+                self._uploads.wait()
+                self._shared.clear(cleared)
+        finally:
+            with machine.changed:
+                self._clearing.remove(cleared)
+                self._clears += 1
+            machine.flush()
         return blocks
 
     def flush(self) -> None:

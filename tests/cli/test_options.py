@@ -40,7 +40,7 @@ def test_a_file_as_windows_saves_it(read, encoding):
     ("flags", "given", "cause"),
     [
         ((), {"file": "host_szie = 1"}, "'host_szie' is not a setting; did you mean host_size"),
-        ((), {"file": "[store]\nhost_size = 1"}, "'store' is not a setting; they are host_size"),
+        ((), {"file": "[store]\nhost_size = 1"}, "'store' is not a setting; they are .*host_size"),
         ((), {"file": "\nhost_size = 1GiB"}, "not valid TOML.*line 2"),
         ((), {"file": "insecure = 'maybe'"}, "insecure must be true or false"),
         ((), {"file": "token = 5"}, "token must be"),

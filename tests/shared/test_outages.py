@@ -1,7 +1,10 @@
+import threading
+
 import pytest
 import trustme
 
 import radixkv
+from radixkv.tiers.shared.valkey import ValkeyBucket
 from tests.helpers import Engine, prompt, wait_until
 from tests.invariants import check_settled
 from tests.shared.servers import Process, free_ports
@@ -64,6 +67,38 @@ def test_a_full_backend_is_still_read(machine, backend):
     engine.save(later)
     store.flush()
     assert (store.stats().faults.dropped_uploads, store.stats().shared_problem) == (1, None)
+
+
+@pytest.mark.parametrize("kind", ["valkey"])
+def test_one_that_refuses_every_write_is_still_read(machine, backend, cleanup):
+    saved(machine)
+    backend.client.config_set("min-replicas-to-write", 1)
+    cleanup.callback(backend.client.config_set, "min-replicas-to-write", 0)
+    engine = Engine(store := machine())
+    assert engine.load(TOKENS[:40]) == {"shared": 10}
+    wait_until(lambda: store.stats().faults.dropped_uploads)
+    assert engine.load(TOKENS) == {"host": 10, "shared": 30}
+
+
+@pytest.mark.parametrize("kind", ["valkey"])
+def test_one_that_trickles_costs_one_wait(machine, monkeypatch, cleanup):
+    saved(machine)
+    engine, released = Engine(store := machine()), threading.Event()
+    cleanup.callback(released.set)
+    monkeypatch.setattr("radixkv.tiers.machine.STALL_S", 0.4)
+    monkeypatch.setattr("radixkv.tiers.shared.tier.READ_DEADLINE_S", 0.3)
+    monkeypatch.setattr(
+        ValkeyBucket, "get", lambda _, names: released.wait() and [None] * len(names)
+    )
+    assert [engine.load(TOKENS) for _ in range(5)] == [{}] * 5
+    assert store.stats().faults.timeouts == 1
+    assert "a read has taken" in store.stats().shared_problem
+
+
+@pytest.mark.parametrize("kind", ["s3"])
+def test_a_token_that_boto3_rejects_is_not_quoted(machine, monkeypatch):
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "hunter4\n")
+    assert "hunter" not in machine().stats().shared_problem
 
 
 def test_wrong_credentials_are_a_problem_that_does_not_show_them(

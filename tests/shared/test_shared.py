@@ -11,6 +11,7 @@ import radixkv
 from radixkv.core.namespace import Identity
 from radixkv.tiers.shared import objects
 from radixkv.tiers.shared.names import Chain
+from radixkv.tiers.shared.tier import SharedTier
 from tests.helpers import BLOCK, Engine, prompt, wait_until
 from tests.invariants import check_settled
 from tests.modes import every_mode
@@ -120,6 +121,25 @@ def test_a_clear_reaches_it_with_uploads_in_flight(machine, backend):
     assert backend.names() == []
 
 
+def test_a_load_during_a_clear_does_not_bring_blocks_back(machine, backend, monkeypatch):
+    def load_then_clear(*arguments):
+        during.append(engine.load(TOKENS))
+        clear(*arguments)
+
+    engine, during, clear = Engine(store := saved(machine)), [], SharedTier.clear
+    monkeypatch.setattr(SharedTier, "clear", load_then_clear)
+    store.clear()
+    store.flush()
+    assert (during, engine.lookup(TOKENS), backend.names()) == ([{}], {}, [])
+
+
+def test_many_hashes_are_found_in_a_few_rounds(machine):
+    keys = [n.to_bytes(8) for n in range(5000)]
+    Engine(store := machine()).cache.put(keys[:30], range(30))
+    store.flush()
+    assert Engine(machine()).cache.exists(keys) == [True] * 30 + [False] * 4970
+
+
 def test_what_is_unused_expires_and_use_renews_heads(machine, backend):
     engine = Engine(store := saved(machine, settings={"shared_ttl": 6}))
     time.sleep(3.5)
@@ -165,7 +185,10 @@ def test_names_are_digests_that_never_change():
     ]
 
 
-@pytest.mark.parametrize("url", ["http://x", "valkey://:pass/word@host", "s3://key:word@bucket", 5])
+@pytest.mark.parametrize(
+    "url",
+    ["http://x", "valkey://:pass/word@host", "s3://key:word@bucket", "redis://:[word@]x@h", 5],
+)
 def test_a_bad_url_is_refused_without_being_quoted(url):
     with pytest.raises(ValueError, match="shared must be") as refusal:
         radixkv.open("1MiB", shared=url)

@@ -145,6 +145,9 @@ class Transfers:
             table.computed += hit.tokens
             self._device.commit(table)
         now = time.monotonic()
+        for request in [r for r in self._lookups if r.looked_up_at + LOAD_GRACE_S < now]:
+            self._lookups.pop(request).cancel()
+            self._warn(TimeoutError("a lookup is late"))
         if late := [request for request, load in self._loads.items() if load.late_at < now]:
             self._warn(TimeoutError("a load is late"))
         for request in late:

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -13,6 +14,8 @@ T = TypeVar("T")
 
 FIRST_CONNECTION_S = 3.0
 RETRY_S, MAX_RETRY_S = 0.5, 30.0
+RELAPSE_S = 60.0
+"""A backend that fails again within this time waits twice as long for its next try."""
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +28,7 @@ class Breaker:
     def __init__(self, url: SharedUrl, connect: Callable[[], None], faults: Faults) -> None:
         self.problem: str | None = f"{url} has not answered yet"
         self._url, self._connect, self._faults = url, connect, faults
-        self._changed = threading.Condition()
+        self._changed, self._failed_at = threading.Condition(), -RELAPSE_S
         self._retry_s, self._tried, self._closed = RETRY_S, False, False
         threading.Thread(target=self._reconnect, name="radixkv-breaker", daemon=True).start()
         with self._changed:
@@ -41,9 +44,8 @@ class Breaker:
             self._faults.shared_errors += 1
             raise Refused(self._describe(refusal)) from None
         except Exception as error:
-            self._trip(error)
+            self.trip(error)
             raise Unavailable(self._describe(error)) from None
-        self._retry_s = RETRY_S
         return result
 
     def close(self) -> None:
@@ -51,13 +53,15 @@ class Breaker:
             self._closed = True
             self._changed.notify_all()
 
-    def _trip(self, error: Exception) -> None:
+    def trip(self, error: Exception) -> None:
         with self._changed:
             self._faults.shared_errors += 1
             if self.problem is None or not self._tried:
                 logger.warning("going on without the shared tier: %s", self._describe(error))
-            if self.problem is None:  # One that connects and then fails is tried ever less often.
-                self._retry_s = min(2 * self._retry_s, MAX_RETRY_S)
+            if self.problem is None:
+                relapsed = time.monotonic() < self._failed_at + RELAPSE_S
+                self._retry_s = min(2 * self._retry_s, MAX_RETRY_S) if relapsed else RETRY_S
+            self._failed_at = time.monotonic()
             self.problem, self._tried = self._describe(error), True
             self._changed.notify_all()
 
@@ -66,7 +70,7 @@ class Breaker:
             try:
                 self._connect()
             except Exception as error:
-                self._trip(error)
+                self.trip(error)
             else:
                 with self._changed:
                     if self._tried:
@@ -79,4 +83,9 @@ class Breaker:
                     return
 
     def _describe(self, error: Exception) -> str:
-        return f"{self._url}: {self._url.redact(str(error) or type(error).__name__)[:300]}"
+        cause = str(error) or type(error).__name__
+        if self._url.is_s3 and not isinstance(error, Refused | TimeoutError):
+            cause = type(error).__name__  # boto3's texts can quote a header, and so a token.
+            if isinstance(reply := getattr(error, "response", None), dict):
+                cause = reply.get("Error", {}).get("Code", cause)
+        return f"{self._url}: {self._url.redact(cause)[:300]}"

@@ -17,6 +17,8 @@ class Bucket(Protocol):
 
     probes: int
     """How many blocks of a prefix to ask about in each round of a search."""
+    exact_probes: int
+    """The most hashes that are worth asking about one by one."""
 
     def group_blocks(self, block_bytes: int) -> int: ...
 

@@ -38,7 +38,7 @@ _WRITING = _CONFIG.merge(
 class S3Bucket:
     """See `Bucket`. An object cannot be touched, so it is written again once it is half expired."""
 
-    probes = 3
+    probes, exact_probes = 3, THREADS
 
     def __init__(self, url: str, ttl_s: float) -> None:
         parts = urlsplit(url)
@@ -46,7 +46,8 @@ class S3Bucket:
         self._prefix = f"{parts.path.strip('/')}/".lstrip("/")
         self._client: Any = None
         self._writer: Any = None
-        # Apart, so that a lookup never queues behind uploads.
+        # Apart, so that neither a lookup nor a read queues behind uploads.
+        self._reads = Workers(THREADS // 2, "s3-read")
         self._lookups, self._transfers = Workers(THREADS, "s3-lookup"), Workers(THREADS, "s3")
 
     def group_blocks(self, block_bytes: int) -> int:
@@ -65,7 +66,7 @@ class S3Bucket:
         return _each(self._transfers, lambda stem: bool(self._find(stem, self._ttl_s / 2)), stems)
 
     def get(self, names: Sequence[str]) -> list[bytes | None]:
-        return _each(self._transfers, self._get, names)
+        return _each(self._reads, self._get, names)
 
     def put(self, objects: Mapping[str, bytes]) -> None:
         def put(name: str) -> None:
@@ -74,7 +75,7 @@ class S3Bucket:
         try:
             _each(self._transfers, put, list(objects))
         except ClientError as error:  # It answered, so what it has may still be read.
-            raise Refused(str(error)) from None
+            raise Refused(error.response["Error"]["Code"]) from None
 
     def delete(self, names: Sequence[str]) -> None:
         # One by one, since S3's servers disagree on the checksum that a bulk delete needs.
@@ -87,8 +88,8 @@ class S3Bucket:
         return (name for name, age_s in self._listing(ROOT) if age_s > self._ttl_s)
 
     def close(self) -> None:
-        self._lookups.close()
-        self._transfers.close()
+        for workers in (self._lookups, self._reads, self._transfers):
+            workers.close()
 
     def _find(self, stem: Stem, max_age_s: float) -> str | None:
         if not stem.is_whole:

@@ -1,6 +1,8 @@
 """Finds, reads, writes and clears the blocks of the shared tier."""
 
+import math
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -24,6 +26,9 @@ T = TypeVar("T")
 
 LOOKUP_DEADLINE_S = 1.0
 """Well within a sidecar client's own."""
+READ_DEADLINE_S = 4.0
+"""A socket that trickles never times out. This is within the time that a load waits."""
+FIRST_SWEEP_S = 600.0
 DEFAULT_TTL_S = 86_400.0
 SWEEPS_PER_TTL = 4
 DELETE_BATCH = 256
@@ -38,11 +43,16 @@ class SharedTier:
         self._compress, self._faults = settings.shared_compression, faults
         self._breaker = Breaker(url, self._bucket.connect, faults)
         self._searchers = Workers(8, "shared-lookup")
+        self._reads: dict[Read, float] = {}
+        """When each one in flight began."""
         self._closed = threading.Event()
         threading.Thread(target=self._sweep, name="radixkv-sweeper", daemon=True).start()
 
     @property
     def problem(self) -> str | None:
+        oldest = min(self._reads.copy().values(), default=math.inf)
+        if time.monotonic() - oldest >= READ_DEADLINE_S and self._breaker.problem is None:
+            self._breaker.trip(TimeoutError(f"a read has taken over {READ_DEADLINE_S:g} s"))
         return self._breaker.problem
 
     def chain(self, namespace: Namespace, key: bytes) -> Chain:
@@ -54,18 +64,28 @@ class SharedTier:
         self._in_time(partial(self._search, chains, found))
         return list(found)
 
-    def exists(self, chain: Chain) -> list[bool]:
-        stems = list(map(chain.stem, range(len(chain.digests))))
-        return list(
-            map(bool, self._in_time(partial(self._bucket.find, stems)) or [None] * len(stems))
-        )
+    def exists(self, chains: Sequence[Chain]) -> list[list[bool]]:
+        """For blocks keyed by hashes. Too many to ask about are taken to be a prefix, in order."""
+        lengths = [len(chain.digests) for chain in chains]
+        if sum(lengths) > self._bucket.exact_probes:
+            depths = self.depths(chains, [0] * len(chains))
+            return [
+                [at < depth for at in range(n)] for depth, n in zip(depths, lengths, strict=True)
+            ]
+        stems = [chain.stem(at) for chain in chains for at in range(len(chain.digests))]
+        found = iter(self._in_time(partial(self._bucket.find, stems)) or ())
+        return [[next(found, None) is not None for _ in range(n)] for n in lengths]
 
     def read(self, chain: Chain, read: Read, memory: Bytes) -> int:
         """Fill a read's slots, and return how many leading blocks arrived intact."""
         start, size, good = read.blocks.start, chain.namespace.block_bytes, 0
         groups = chain.groups(start, read.blocks.stop)
         with suppress(Unavailable):
-            found = self._breaker.call(partial(self._get, chain, groups))
+            self._reads[read] = time.monotonic()
+            try:
+                found = self._breaker.call(partial(self._get, chain, groups))
+            finally:
+                del self._reads[read]
             for group, (name, data) in zip(groups, found, strict=False):
                 blocks = objects.decode(data, chain.digests[group.start : group.stop], size)
                 for block in islice(blocks, max(start - group.start, 0), None):
@@ -160,7 +180,9 @@ class SharedTier:
             self._bucket.delete(batch)
 
     def _sweep(self) -> None:
-        while not self._closed.wait(self._ttl_s / SWEEPS_PER_TTL):
+        pause_s = min(FIRST_SWEEP_S, self._ttl_s / SWEEPS_PER_TTL)
+        while not self._closed.wait(pause_s):
+            pause_s = self._ttl_s / SWEEPS_PER_TTL
             with suppress(Unavailable):
                 self._breaker.call(lambda: self._delete(self._bucket.expired()))
 
@@ -172,7 +194,7 @@ def _spread(start: int, stop: int, count: int) -> list[int]:
 
 
 def _open_bucket(url: SharedUrl, ttl_s: float) -> Bucket:
-    extra = "s3" if url.text.startswith("s3:") else "valkey"
+    extra = "s3" if url.is_s3 else "valkey"
     try:
         if extra == "s3":
             from radixkv.tiers.shared.s3 import S3Bucket
@@ -183,5 +205,5 @@ def _open_bucket(url: SharedUrl, ttl_s: float) -> Bucket:
         return ValkeyBucket(url.text, ttl_s)
     except ModuleNotFoundError as error:
         raise DiskError(f"{url} needs {error.name}: install radixkv's `{extra}` extra") from None
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"shared is not a usable URL: {url.redact(str(error))}") from None
+    except (ValueError, TypeError):  # Their texts may quote any part of it.
+        raise ValueError(f"shared has a bad port or option: {url}") from None

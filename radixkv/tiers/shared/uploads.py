@@ -21,7 +21,7 @@ from radixkv.tiers.shared.tier import SharedTier
 from radixkv.tiers.state.ledger import HOST
 
 PINNED_SHARE = 0.25
-"""How much of the host tier may be new blocks that are kept until they are uploaded."""
+"""How much of the host tier may be kept until it is uploaded."""
 MAX_QUEUED_BYTES = 32 << 20
 JOB_BYTES = 1024
 BATCH_BYTES = 64 << 20
@@ -62,6 +62,8 @@ class Uploads:
         self._queued_bytes = self._pinned_bytes = 0
         self._moved_at = time.monotonic()
         self._refusal: str | None = None
+        self._loss: str | None = None
+        """Why an upload has been given up since the last flush."""
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="radixkv-uploads", daemon=True)
         self._thread.start()
@@ -70,14 +72,16 @@ class Uploads:
     def problem(self) -> str | None:
         return self._shared.problem or self._refusal
 
-    def add(self, prefix: Prefix, rank: int, new_blocks: int) -> None:
+    def add(self, prefix: Prefix, rank: int, is_new: bool) -> None:
         """Call with the machine's lock held."""
         if self._queued_bytes >= MAX_QUEUED_BYTES:
             self._faults.dropped_uploads += 1
+            self._loss = "its queue was full"
             return
         job, ledger = _Job(prefix._replace(start=0), rank), self._machine.ledger
-        size = new_blocks * job.namespace.slot_bytes
-        if size and not self.problem and self._pinned_bytes < PINNED_SHARE * ledger.allowance(HOST):
+        size = prefix.stop * job.namespace.slot_bytes
+        fits = self._pinned_bytes + size <= PINNED_SHARE * ledger.allowance(HOST)
+        if is_new and fits and not self.problem:
             job.pin, job.pinned_bytes = ledger.tree.pin(job.namespace, prefix.key, HOST), size
         self._jobs.append(job)
         self._queued_bytes += len(prefix.key) + JOB_BYTES
@@ -101,7 +105,8 @@ class Uploads:
     def flush(self) -> None:
         self.wait()
         with self._changed:
-            if problem := (self._jobs and self._shared.problem) or self._refusal:
+            loss, self._loss = self._loss, None
+            if problem := (self._jobs and self._shared.problem) or loss:
                 raise DiskError(f"cannot flush to the shared tier: {problem}")
 
     def close(self) -> None:
@@ -120,7 +125,8 @@ class Uploads:
             except Exception as error:
                 if self._refusal is None:
                     logger.warning("dropping writes to the shared tier: %s", error)
-                self._refusal = str(error) if isinstance(error, Refused) else repr(error)
+                self._refusal = str(error) if isinstance(error, Refused) else type(error).__name__
+                self._loss = self._refusal
                 self._faults.dropped_uploads += 1
             with self._changed:
                 self._unpin(self._jobs.popleft())

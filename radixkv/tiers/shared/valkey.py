@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import valkey
-from valkey.exceptions import NoPermissionError, OutOfMemoryError, ReadOnlyError
+from valkey.exceptions import ClusterDownError, ResponseError
 
 from radixkv.tiers.shared.bucket import SOCKET_TIMEOUT_S, Refused
 from radixkv.tiers.shared.names import Stem
@@ -18,7 +18,7 @@ _OPTIONS: dict[str, Any] = {
 class ValkeyBucket:
     """See `Bucket`. Each block is a key of its own, since a pipeline makes small values cheap."""
 
-    probes = 16
+    probes, exact_probes = 16, 4096
 
     def __init__(self, url: str, ttl_s: float) -> None:
         self._url, self._ttl_ms = url, max(int(ttl_s * 1000), 1)
@@ -43,19 +43,14 @@ class ValkeyBucket:
 
     def refresh(self, stems: Sequence[Stem]) -> list[bool]:
         commands = (("PEXPIRE", stem.text, self._ttl_ms) for stem in reversed(stems))
-        return list(map(bool, reversed(self._pipelined(commands))))
+        return list(map(bool, reversed(self._write(commands))))
 
     def get(self, names: Sequence[str]) -> list[bytes | None]:
         # Anything else under one of these names is as good as a damaged object.
         return self._pipelined((("GET", name) for name in names), wrong_type=b"")
 
     def put(self, objects: Mapping[str, bytes]) -> None:
-        try:
-            self._pipelined(
-                ("SET", name, data, "PX", self._ttl_ms) for name, data in objects.items()
-            )
-        except (OutOfMemoryError, ReadOnlyError, NoPermissionError) as error:
-            raise Refused(str(error)) from None
+        self._write(("SET", name, data, "PX", self._ttl_ms) for name, data in objects.items())
 
     def delete(self, names: Sequence[str]) -> None:
         self._pipelined(("UNLINK", name) for name in names)
@@ -68,6 +63,14 @@ class ValkeyBucket:
 
     def close(self) -> None:
         self._client.close()
+
+    def _write(self, commands: Iterable[tuple[object, ...]]) -> list[Any]:
+        try:
+            return self._pipelined(commands)
+        except ClusterDownError:
+            raise
+        except ResponseError as error:  # It answered, so what it has may still be read.
+            raise Refused(str(error)) from None
 
     def _pipelined(
         self, commands: Iterable[tuple[object, ...]], wrong_type: object = None

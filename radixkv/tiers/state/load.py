@@ -147,6 +147,8 @@ class Load:
         room = min(ledger.window_blocks(namespace) - held, ledger.reading_room(namespace))
         while self._unread and room > 0:
             tier, (_, start, slots) = next(iter(self._unread.items()))
+            if tier == SHARED and ledger.reading_bytes >= ledger.tiers[HOST].capacity_bytes // 4:
+                return  # A slow backend must leave room for reads from the disk.
             group = self._shared.group_blocks if tier == SHARED else 1
             count = min(round_up(start + per_read, group) - start, len(slots))
             if group > 1 and count > room and self._reads:

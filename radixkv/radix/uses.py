@@ -140,7 +140,7 @@ class Uses:
         """The ring is in LRU's order, so LRU would have kept what fits after the newer runs."""
         age = self.model.now - self._born[place]
         self.model.count_reuse(self._kinds[place], age, len(blocks) * size)
-        waiting, newest = np.frombuffer(self._waiting_bytes, np.float32), self._serial % self._ring
+        waiting, newest = np.asarray(self._waiting_bytes), self._serial % self._ring
         newer_bytes = int(waiting[place + 1 : newest + 1 if place <= newest else None].sum())
         if place > newest:
             newer_bytes += int(waiting[: newest + 1].sum())
@@ -190,7 +190,7 @@ class Uses:
     def _fit(self) -> None:
         """A run that has not come back is still waiting, which counts against its class."""
         now, filled = self.model.now, min(self._serial + 1, self._ring)
-        waiting = np.frombuffer(self._waiting_bytes, np.float32, filled)
+        waiting = np.asarray(self._waiting_bytes)[:filled]
         places = np.flatnonzero(waiting > 0)
         ages = now + 1 - np.frombuffer(self._born, np.int64)[places]
         buckets = np.searchsorted(AGE_EDGES[1:-1], ages, "right")

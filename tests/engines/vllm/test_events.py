@@ -38,7 +38,7 @@ def test_a_router_learns_of_the_sidecar_s_blocks(run_sidecar, run_engine, model,
     )
     run_sidecar(host_size="32MiB", **ours)
     transfer = connector(socket_path)
-    transfer.kv_connector_extra_config.update(ours)
+    transfer["kv_connector_extra_config"].update(ours)
     publishing = KVEventsConfig(
         enable_kv_cache_events=True,
         endpoint=vllms["events"],

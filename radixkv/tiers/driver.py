@@ -21,7 +21,7 @@ from radixkv.tiers.lease import LocalLease, copy_windows
 from radixkv.tiers.machine import Machine
 from radixkv.tiers.state import keys as hash_keys
 from radixkv.tiers.state.ledger import DISK, HOST, SHARED, Ledger
-from radixkv.tiers.state.load import Load, SharedPart
+from radixkv.tiers.state.load import NOT_SHARED, Load, SharedPart
 from radixkv.tiers.state.retention import Retention
 from radixkv.tiers.state.save import Save
 from radixkv.tiers.witness import Witness
@@ -127,7 +127,7 @@ class Driver:
         machine, (scope, key, start) = self._machine, prefix
         witness, namespace = Witness(self._listener, prefix, rank), scope.namespaces[rank]
         whole = len(scope.namespaces) > 1 and not (scope.hash_bytes or local)
-        clears, shared, fetch = self._clears, SharedPart(), None
+        clears, shared, fetch = self._clears, NOT_SHARED, None
         ranks = scope.namespaces if whole else (namespace,)  # A hit needs every rank's slice.
         with machine.now() as ledger:
             depths = [max(ledger.tree.match(each, key)) for each in ranks]
@@ -141,7 +141,7 @@ class Driver:
         key = prefix.head(found) if whole else key
         with machine.now() as ledger:
             if self._clears != clears or any(each.covers(namespace) for each in self._clearing):
-                shared = SharedPart()  # It would bring back what is being cleared.
+                shared = NOT_SHARED  # It would bring back what is being cleared.
             use_disk = not machine.reads_are_stuck()
             load = Load(
                 ledger, namespace, key, start, use_disk=use_disk, is_use=is_use, shared=shared
@@ -151,8 +151,7 @@ class Driver:
     def begin_save(self, prefix: Prefix, rank: int) -> LocalLease:
         def ended(blocks: list[int]) -> None:
             witness.saved(blocks)
-            stored = max(machine.ledger.tree.match(namespace, key))
-            if self._uploads and stored:
+            if self._uploads and (stored := max(machine.ledger.tree.match(namespace, key))):
                 self._uploads.add(Prefix(prefix.scope, prefix.head(stored)), rank, any(blocks))
 
         machine, namespace = self._machine, prefix.scope.namespaces[rank]
@@ -240,10 +239,8 @@ class Driver:
         with self._machine.now() as ledger:
             problem = self._machine.disk_problem()
             host, disk = map(copy, ledger.tiers)
-            pins, shared_problem = (
-                sum(map(len, ledger.tree.pins)),
-                self._uploads.problem if self._uploads else None,
-            )
+            pins = sum(map(len, ledger.tree.pins))
+            shared_problem = self._uploads.problem if self._uploads else None
             return Stats(host, disk, pins, copy(ledger.faults), problem, shared_problem)
 
     def read_journal(self, with_holdings: bool) -> tuple[list[Change] | None, list[Holding]]:

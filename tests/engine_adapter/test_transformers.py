@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import radixkv
+from radixkv.engine_adapter.decoder.families import cache_argument
 from radixkv.engine_adapter.transformers import CachedGenerate
-from radixkv.engine_adapter.transformers.model import cache_argument
 from tests.engine_adapter.conftest import BLOCK_BYTES
 from tests.engine_adapter.models import FAMILIES, WINDOW, prompt, reference, save_model
 from tests.helpers import flip_a_stored_bit, wait_until

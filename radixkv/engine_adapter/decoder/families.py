@@ -1,5 +1,6 @@
 """Which models the decoder serves exactly, and the shape of their KV."""
 
+import inspect
 from typing import Any, NamedTuple
 
 from transformers import PreTrainedConfig
@@ -52,6 +53,11 @@ def kv_shape(config: Any) -> KVShape:
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     return KVShape(config.num_hidden_layers, heads, 2 * width, latent=False)
+
+
+def cache_argument(model: Any) -> str:
+    """transformers renamed it within the versions that are supported."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def _objection(config: PreTrainedConfig) -> str | None:

@@ -1,6 +1,5 @@
 """The model and its KV pool."""
 
-import inspect
 import math
 from collections.abc import Sequence
 from itertools import accumulate
@@ -11,7 +10,7 @@ import transformers
 
 from radixkv.core.sizes import format_size
 from radixkv.engine_adapter.decoder.attention import PagedStep, Span
-from radixkv.engine_adapter.decoder.families import kv_shape
+from radixkv.engine_adapter.decoder.families import cache_argument, kv_shape
 from radixkv.transfer.arena import check_memory
 
 
@@ -33,8 +32,7 @@ class Runner:
         # Releases of transformers have differed in how they order the elements of a key.
         self.layout = f"radixkv-decoder/1 transformers/{transformers.__version__}"
         self._model, self._latent = model, shape.latent
-        renamed = "cache" in inspect.signature(model.forward).parameters
-        self._cache_argument = "cache" if renamed else "past_key_values"
+        self._cache_argument = cache_argument(model)
 
     @torch.inference_mode()
     def step(self, spans: Sequence[Span], token_ids: Sequence[int]) -> torch.Tensor:

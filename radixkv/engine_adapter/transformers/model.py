@@ -1,6 +1,5 @@
 """What a loaded model must be like for its KV to be reused, and whether it has changed."""
 
-import inspect
 from typing import Any, NamedTuple
 
 import torch
@@ -70,8 +69,3 @@ def observe(model: Any) -> State:
         writes,
         torch.cat(samples).cpu().numpy().tobytes(),
     )
-
-
-def cache_argument(model: Any) -> str:
-    """transformers renamed it within the versions that are supported."""
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"

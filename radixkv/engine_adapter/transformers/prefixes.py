@@ -15,9 +15,10 @@ from radixkv.core.errors import Error
 from radixkv.core.hit import Hit
 from radixkv.core.namespace import Label, digest
 from radixkv.core.outcome import Outcome
+from radixkv.engine_adapter.decoder.families import cache_argument
 from radixkv.engine_adapter.fingerprint import fingerprint
 from radixkv.engine_adapter.transformers.batch import Batch
-from radixkv.engine_adapter.transformers.model import State, cache_argument
+from radixkv.engine_adapter.transformers.model import State
 from radixkv.tiers.cache import Cache
 from radixkv.tiers.index import Index
 from radixkv.tiers.store import Store

@@ -21,15 +21,14 @@ from radixkv.tiers.lease import LocalLease, copy_windows
 from radixkv.tiers.machine import Machine
 from radixkv.tiers.state import keys as hash_keys
 from radixkv.tiers.state.ledger import DISK, HOST, SHARED, Ledger
-from radixkv.tiers.state.load import NOT_SHARED, Load, SharedPart
+from radixkv.tiers.state.load import NOT_SHARED, Load
 from radixkv.tiers.state.retention import Retention
 from radixkv.tiers.state.save import Save
 from radixkv.tiers.witness import Witness
 from radixkv.transfer.arena import Arena
 
 if TYPE_CHECKING:
-    from radixkv.tiers.shared.tier import SharedTier
-    from radixkv.tiers.shared.uploads import Uploads
+    from radixkv.tiers.shared.sharing import Sharing
 
 logger = logging.getLogger(__name__)
 
@@ -52,20 +51,15 @@ class Driver:
         self.max_block_bytes = ledger.allowance(HOST)
         self._machine = Machine(ledger, self.arena, disk, self._listener)
         self._retention = Retention(ledger)
-        self._shared: SharedTier | None = None
-        self._uploads: Uploads | None = None
-        self._clearing: list[Cleared] = []
-        self._clears = 0
+        self._sharing: Sharing | None = None
         if settings.shared is not None:
-            # They import pyarrow, which is slow.
-            from radixkv.tiers.shared import tier, uploads
+            from radixkv.tiers.shared import sharing  # It imports pyarrow, which is slow.
 
             try:
-                self._shared = tier.SharedTier(settings.shared, settings, ledger.faults)
+                self._sharing = sharing.Sharing(settings, self._machine, self._lend, self._listener)
             except BaseException:
                 self._machine.close()
                 raise
-            self._uploads = uploads.Uploads(self._shared, self._machine, self._lend, self._listener)
 
     def page_lock(self, lock: Callable[[Arena], None]) -> None:
         lock(self.arena)
@@ -75,8 +69,8 @@ class Driver:
         with self._machine.now() as ledger:
             in_tiers = [ledger.tree.match(*rank) for rank in ranks]
         stored = with_shared = list(map(max, in_tiers))
-        if not local and self._shared and not self._shared.problem:
-            with_shared = self._shared.depths([self._shared.chain(*rank) for rank in ranks], stored)
+        if self._sharing and not local:
+            with_shared = self._sharing.depths(ranks, stored)
         by_rank = zip((depths[HOST] for depths in in_tiers), stored, with_shared, strict=True)
         return [
             Depths(*map(min, zip(*islice(by_rank, len(prefix.scope.namespaces)), strict=True)))
@@ -84,19 +78,13 @@ class Driver:
         ]
 
     def known(self, scope: Scope, keys: bytes) -> list[bool]:
-        hashes, ranks = list(scope.namespaces[0].split(keys)), scope.namespaces
+        hashes = list(scope.namespaces[0].split(keys))
         with self._machine.now() as ledger:
             knows = ledger.tree.keys.knows
-            lacking = [[key for key in hashes if not knows(rank, key)] for rank in ranks]
-        if any(lacking) and self._shared and not self._shared.problem:
-            shared = self._shared.exists(
-                list(map(self._shared.chain, ranks, map(b"".join, lacking)))
-            )
-            lacking = [
-                [key for key, there in zip(*pair, strict=True) if not there]
-                for pair in zip(lacking, shared, strict=True)
-            ]
-        absent = set().union(*lacking)
+            lacking = {rank: [h for h in hashes if not knows(rank, h)] for rank in scope.namespaces}
+        if self._sharing:
+            lacking = self._sharing.lacks(lacking)
+        absent = set().union(*lacking.values())
         return [key not in absent for key in hashes]
 
     def resolve(self, scope: Scope, rank: int, keys: bytes, parent: bytes) -> Prefix:
@@ -121,27 +109,21 @@ class Driver:
                 self._listener.note(Damaged(Prefix(scope, prefix.head(found), load.damaged_at)))
             if prompt_tokens:
                 witness.served(blocks, prompt_tokens, found)
-            if self._uploads and blocks[SHARED]:  # Which renews their time to live.
-                self._uploads.add(Prefix(scope, prefix.head(start + sum(blocks))), rank, False)
+            if sharing and blocks[SHARED]:  # Which renews their time to live.
+                sharing.uploads.add(Prefix(scope, prefix.head(start + sum(blocks))), rank, False)
 
         machine, (scope, key, start) = self._machine, prefix
         witness, namespace = Witness(self._listener, prefix, rank), scope.namespaces[rank]
+        sharing = None if local else self._sharing
         whole = len(scope.namespaces) > 1 and not (scope.hash_bytes or local)
-        clears, shared, fetch = self._clears, NOT_SHARED, None
         ranks = scope.namespaces if whole else (namespace,)  # A hit needs every rank's slice.
         with machine.now() as ledger:
-            depths = [max(ledger.tree.match(each, key)) for each in ranks]
-        found = min(depths)
-        if not local and self._shared and not self._shared.problem and found < prefix.stop:
-            chains = [self._shared.chain(each, key) for each in ranks]
-            found = min(self._shared.depths(chains, [max(depth, start) for depth in depths]))
-            chain = chains[ranks.index(namespace)]
-            shared = SharedPart(found, chain.group_blocks)
-            fetch = partial(self._shared.read, chain, memory=self.arena.bytes)
+            stored = {each: max(ledger.tree.match(each, key)) for each in ranks}
+        offer = sharing.offer(prefix, namespace, stored) if sharing else None
+        found, fetch = (offer.part.stop, offer.fetch) if offer else (min(stored.values()), None)
         key = prefix.head(found) if whole else key
         with machine.now() as ledger:
-            if self._clears != clears or any(each.covers(namespace) for each in self._clearing):
-                shared = NOT_SHARED  # It would bring back what is being cleared.
+            shared = offer.part if sharing and offer and sharing.stands(offer) else NOT_SHARED
             use_disk = not machine.reads_are_stuck()
             load = Load(
                 ledger, namespace, key, start, use_disk=use_disk, is_use=is_use, shared=shared
@@ -151,8 +133,9 @@ class Driver:
     def begin_save(self, prefix: Prefix, rank: int) -> LocalLease:
         def ended(blocks: list[int]) -> None:
             witness.saved(blocks)
-            if self._uploads and (stored := max(machine.ledger.tree.match(namespace, key))):
-                self._uploads.add(Prefix(prefix.scope, prefix.head(stored)), rank, any(blocks))
+            if self._sharing and (stored := max(machine.ledger.tree.match(namespace, key))):
+                head = Prefix(prefix.scope, prefix.head(stored))
+                self._sharing.uploads.add(head, rank, any(blocks))
 
         machine, namespace = self._machine, prefix.scope.namespaces[rank]
         witness = Witness(self._listener, prefix, rank)
@@ -205,42 +188,30 @@ class Driver:
             None if model is None else model_digest(model),
             None if salt is None else salt_digest(salt),
         )
-        machine, doomed = self._machine, cleared.covers
-        with machine.now() as ledger:
-            for lease in machine.leases:
-                if doomed(lease.namespace):
-                    lease.revoke()
-            if machine.writes is not None:
-                machine.writes.revoke(doomed)
-            if self._uploads is not None:
-                self._uploads.revoke(doomed)
-            self._retention.forget(doomed)
-            blocks = ledger.clear(doomed)
+        with self._machine.now():
+            if self._sharing:
+                self._sharing.begin_clear(cleared)
+            self._retention.forget(cleared.covers)
+            blocks = self._machine.clear(cleared.covers)
             self._listener.note(cleared)
-            self._clearing.append(cleared)
-            machine.changed.notify_all()
         try:
-            if self._shared and self._uploads:
-                self._uploads.wait()
-                self._shared.clear(cleared)
+            if self._sharing:
+                self._sharing.finish_clear(cleared)
         finally:
-            with machine.changed:
-                self._clearing.remove(cleared)
-                self._clears += 1
-            machine.flush()
+            self._machine.flush()
         return blocks
 
     def flush(self) -> None:
         self._machine.flush()
-        if self._uploads is not None:
-            self._uploads.flush()
+        if self._sharing:
+            self._sharing.uploads.flush()
 
     def stats(self) -> Stats:
         with self._machine.now() as ledger:
             problem = self._machine.disk_problem()
             host, disk = map(copy, ledger.tiers)
             pins = sum(map(len, ledger.tree.pins))
-            shared_problem = self._uploads.problem if self._uploads else None
+            shared_problem = self._sharing.uploads.problem if self._sharing else None
             return Stats(host, disk, pins, copy(ledger.faults), problem, shared_problem)
 
     def read_journal(self, with_holdings: bool) -> tuple[list[Change] | None, list[Holding]]:
@@ -253,11 +224,7 @@ class Driver:
         except DiskError as error:
             logger.warning("closing with blocks unwritten: %s", error)
         finally:
-            if self._uploads is not None:
-                self._uploads.close()
-            self._machine.close()
-            if self._shared is not None:
-                self._shared.close()
+            (self._sharing or self._machine).close()
 
     def _stored(self, prefix: Prefix) -> int:
         return self.match([prefix], local=True)[0].stored

@@ -11,6 +11,7 @@ from weakref import WeakSet
 
 from radixkv.core.errors import DiskError
 from radixkv.core.events import Listener, Moved
+from radixkv.core.namespace import Namespace
 from radixkv.tiers.disk.tier import DiskTier, describe
 from radixkv.tiers.state.ledger import DISK, HOST, Ledger, Window
 from radixkv.tiers.state.load import Load, Read
@@ -123,6 +124,16 @@ class Machine:
         if self.reads_are_stuck():
             return f"a read has been stuck for over {STALL_S:g} s"
         return self.writes.fault if self.writes else None
+
+    def clear(self, doomed: Callable[[Namespace], bool]) -> int:
+        """Remove namespaces, with all that is on its way in, and return how many blocks went."""
+        for lease in self.leases:
+            if doomed(lease.namespace):
+                lease.revoke()
+        if self.writes is not None:
+            self.writes.revoke(doomed)
+        self.changed.notify_all()
+        return self.ledger.clear(doomed)
 
     def flush(self) -> None:
         if self.writes is None:

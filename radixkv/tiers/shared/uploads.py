@@ -29,6 +29,9 @@ OUTAGE_POLL_S = 0.1
 MAX_FAILED_WRITES = 3
 """For one job. A block that is too large for a backend, or its network, looks like an outage."""
 
+Lend = Callable[[Prefix, int, Copy], object]
+"""Copies the blocks that one rank has on this machine, from the prefix's start on."""
+
 logger = logging.getLogger(__name__)
 
 
@@ -47,17 +50,10 @@ class _Job:
 
 
 class Uploads:
-    """Saves never wait for it. During an outage its jobs wait, without their pins.
-
-    `lend` copies the blocks that this machine has of a prefix, from the prefix's start on.
-    """
+    """Saves never wait for it. During an outage its jobs wait, without their pins."""
 
     def __init__(
-        self,
-        shared: SharedTier,
-        machine: Machine,
-        lend: Callable[[Prefix, int, Copy], object],
-        listener: Listener,
+        self, shared: SharedTier, machine: Machine, lend: Lend, listener: Listener
     ) -> None:
         self._shared, self._machine, self._lend, self._listener = shared, machine, lend, listener
         self._changed, self._faults = machine.changed, machine.ledger.faults

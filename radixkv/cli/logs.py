@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from datetime import UTC, datetime
 
 
@@ -13,6 +14,7 @@ class JsonFormatter(logging.Formatter):
 
 
 def start_logging(log_format: str) -> None:
+    """Call before gRPC is imported."""
     handler = logging.StreamHandler()
     text = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
     handler.setFormatter(JsonFormatter() if log_format == "json" else text)
@@ -20,3 +22,4 @@ def start_logging(log_format: str) -> None:
     for client in ("httpx", "httpx2"):  # They log every request for a model's files.
         logging.getLogger(client).setLevel(logging.WARNING)
     logging.captureWarnings(True)
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its lines would not be in our format.

@@ -3,7 +3,6 @@
 import argparse
 import gc
 import logging
-import os
 import sys
 
 from radixkv.cli.logs import start_logging
@@ -22,7 +21,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     settings = read_settings(arguments, ServeSettings)
     start_logging(settings.log_format)
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its lines would not be in our format.
     logger.info("loading %s", arguments.model)
     import transformers
 

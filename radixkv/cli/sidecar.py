@@ -21,7 +21,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     settings = read_settings(arguments, SidecarSettings)
     start_logging(settings.log_format)
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its lines would not be in our format.
     from radixkv.sidecar.server import Sidecar
 
     wait_for_stop = catch_stop_signals()

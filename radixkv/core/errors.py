@@ -15,3 +15,8 @@ class ModelError(Error):
 
 class SidecarError(Error):
     """A sidecar cannot be started, or a control call to one failed."""
+
+
+def describe(error: Exception) -> str:
+    """Its text, without the number and file name that an OSError adds."""
+    return getattr(error, "strerror", None) or str(error)

@@ -12,6 +12,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from radixkv.core.errors import describe
+
 MAX_BYTES = 16 << 20
 _CHUNK_BYTES = 1 << 18
 
@@ -87,5 +89,4 @@ def _chunks(path: Path) -> Iterator[bytes]:
             while data := file.read(_CHUNK_BYTES):
                 yield data
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise ValueError(f"cannot read {path}: {cause}") from None
+        raise ValueError(f"cannot read {path}: {describe(error)}") from None

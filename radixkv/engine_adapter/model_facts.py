@@ -19,7 +19,7 @@ class ModelFacts:
         with loading(name):
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
             shape = kv_shape(config.get_text_config())
-        self.token_bytes = shape.layers * shape.heads * shape.width * KV_ELEMENT_BYTES
+        self.token_bytes = shape.elements * KV_ELEMENT_BYTES
 
     def chat_prompt(self, request: dict[str, Any]) -> list[int]:
         """The tokens of an OpenAI chat request, its tools included."""

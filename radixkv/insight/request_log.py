@@ -15,10 +15,11 @@ from typing import IO, Any, NamedTuple
 import pyarrow as pa
 from pyarrow import parquet
 
+from radixkv.core.errors import describe
 from radixkv.core.events import Request
 from radixkv.core.namespace import Prefix
 from radixkv.core.outcome import Miss
-from radixkv.tiers.disk.tier import describe
+from radixkv.core.private_files import open_private
 
 FORMAT_VERSION = 1
 _VERSION_KEY = b"radixkv.request_log"
@@ -60,7 +61,7 @@ class RequestLog:
     def __init__(self, folder: Path, size_bytes: int) -> None:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._key_file = open(folder / ".radixkv.key", "a+b", opener=_owner_only)  # noqa: SIM115
+            self._key_file = open(folder / ".radixkv.key", "a+b", opener=open_private)  # noqa: SIM115
             fcntl.flock(self._key_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._secret = _secret(self._key_file)
         except BlockingIOError:
@@ -122,7 +123,7 @@ class RequestLog:
         data = sink.getvalue()
         self._make_room(len(data))
         partial = self._folder / ".radixkv.partial"
-        with open(partial, "wb", opener=_owner_only) as file:
+        with open(partial, "wb", opener=open_private) as file:
             file.write(data)
             os.fsync(file.fileno())
         partial.rename(self._folder / f"requests-{time.time_ns():020}.parquet")
@@ -184,7 +185,3 @@ def _secret(file: IO[bytes]) -> bytes:
     file.write(secrets.token_bytes(max(_KEY_BYTES - file.tell(), 0)))
     file.seek(0)
     return file.read(_KEY_BYTES)
-
-
-def _owner_only(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NOFOLLOW, 0o600)

@@ -9,7 +9,7 @@ from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from radixkv.core.errors import Error
+from radixkv.core.errors import Error, describe
 from radixkv.core.sizes import format_size
 from radixkv.engine_adapter.decoder.decoder import Decoder
 from radixkv.insight.insight import Insight
@@ -23,7 +23,6 @@ from radixkv.sidecar.client import Client
 from radixkv.sidecar.endpoint import Endpoint
 from radixkv.sidecar.http import HttpServer
 from radixkv.tiers.backend import Backend
-from radixkv.tiers.disk.tier import describe
 from radixkv.tiers.driver import Driver
 from radixkv.tiers.store import Store
 

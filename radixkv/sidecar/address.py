@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import re
+import socket
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
@@ -31,6 +32,14 @@ class TcpAddress(NamedTuple):
     host: str
     """With brackets, if it is an IPv6 address."""
     port: int
+
+    @property
+    def family(self) -> socket.AddressFamily:
+        return socket.AF_INET6 if ":" in self.host else socket.AF_INET
+
+    @property
+    def for_socket(self) -> tuple[str, int]:
+        return self.host.strip("[]"), self.port
 
     @property
     def is_loopback(self) -> bool:

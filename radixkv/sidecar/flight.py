@@ -1,11 +1,9 @@
 """Moves a lease's current window between machines, as record batches of whole slots."""
 
-import os
 import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,6 +11,7 @@ import pyarrow as pa
 from google.protobuf.message import DecodeError
 from pyarrow import flight
 
+from radixkv.core.forks import refuse_after_fork
 from radixkv.core.slots import Bytes, Offsets, contiguous_runs
 from radixkv.sidecar import auth
 from radixkv.sidecar.address import TcpAddress
@@ -126,10 +125,7 @@ class FlightClient:
         options: Any,
         timeout_s: float,
     ) -> None:
-        if _first_process() != os.getpid():
-            raise ConnectionError(
-                "Flight was used before this process was forked: spawn it instead"
-            )
+        refuse_after_fork("Flight", ConnectionError)  # Its calls would outlast any deadline.
         self._headers = [(key.encode(), value.encode()) for key, value in auth.headers(token)]
         self._timeout_s = timeout_s
         # A deadline does not end a write that is stuck in the socket. An unanswered ping does.
@@ -184,12 +180,6 @@ class FlightClient:
     def _options(self, size_bytes: int) -> Any:
         timeout_s = self._timeout_s + size_bytes / SLOWEST_BYTES_PER_S
         return flight.FlightCallOptions(timeout=timeout_s, headers=self._headers)
-
-
-@cache
-def _first_process() -> int:
-    """Arrow has a gRPC of its own, whose calls never end in a forked child, deadline or not."""
-    return os.getpid()
 
 
 @contextmanager

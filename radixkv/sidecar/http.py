@@ -45,12 +45,11 @@ class HttpServer:
     """It takes its port when it is made, and refuses connections until `start`."""
 
     def __init__(self, address: TcpAddress, settings: ServerSettings, *, tls: bool) -> None:
-        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         # asyncio turns Nagle's algorithm off only for sockets that name their protocol.
-        self._socket = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+        self._socket = socket.socket(address.family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
         try:
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            self._socket.bind((address.host.strip("[]"), address.port))
+            self._socket.bind(address.for_socket)
         except OSError:
             self._socket.close()
             raise

@@ -13,7 +13,8 @@ from typing import Self
 import grpc
 from starlette.routing import Router
 
-from radixkv.core.errors import SidecarError
+from radixkv.core.errors import SidecarError, describe
+from radixkv.core.private_files import open_private, private_sockets
 from radixkv.insight.insight import Insight
 from radixkv.insight.kv_events import publishing
 from radixkv.insight.routes import Monitor
@@ -26,7 +27,6 @@ from radixkv.sidecar.leases import Leases
 from radixkv.sidecar.limits import MAX_CALLS, MAX_WAIT_S
 from radixkv.sidecar.service import Service
 from radixkv.sidecar.settings import SidecarSettings
-from radixkv.tiers.disk.tier import describe
 from radixkv.tiers.driver import Driver
 
 _SWEEP_S = 0.25
@@ -68,7 +68,7 @@ class Sidecar:
     def _claim(self, address: UnixAddress) -> None:
         """Remove the sockets that a dead sidecar left, but never a live one's, or another file."""
         address.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = os.open(f"{address.path}.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        lock = open_private(f"{address.path}.lock", os.O_RDWR)
         self._opened.callback(os.close, lock)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -90,13 +90,10 @@ class Sidecar:
                 service = Service(self.driver, self._leases, self._serve_flight(address))
                 return address._replace(port=self._serve_grpc(address, service))
             assert self.driver.arena.fd is not None
-            umask = os.umask(0o177)  # A chmod afterwards would leave a moment to connect in.
-            try:
+            with private_sockets():
                 handover = HandoverServer(address.arena_path, self.driver.arena.fd, self._leases)
                 self._opened.callback(handover.close)
                 self._serve_grpc(address, Service(self.driver, self._leases))
-            finally:
-                os.umask(umask)
             return address
 
     def _serve_grpc(self, address: Address, service: Service) -> int:
@@ -124,8 +121,7 @@ class Sidecar:
         # gRPC's errors do not say why a port cannot be had, and Flight would share a busy one.
         flight_address = address._replace(port=self._settings.flight_port)
         for each in (address, flight_address):
-            family = socket.AF_INET6 if ":" in each.host else socket.AF_INET
-            socket.create_server((each.host.strip("[]"), each.port), family=family).close()
+            socket.create_server(each.for_socket, family=each.family).close()
         arena, token = self.driver.arena.bytes, self._settings.token
         server = FlightServer(flight_address, arena, self._leases, token, self._tls)
         self._opened.callback(server.close)

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from functools import partial
 from weakref import WeakSet
 
-from radixkv.core.errors import DiskError
+from radixkv.core.errors import DiskError, describe
 from radixkv.core.events import Listener, Moved
 from radixkv.core.namespace import Namespace
-from radixkv.tiers.disk.tier import DiskTier, describe
+from radixkv.tiers.disk.tier import DiskTier
 from radixkv.tiers.state.ledger import DISK, HOST, Ledger, Window
 from radixkv.tiers.state.load import Load, Read
 from radixkv.tiers.state.save import Save

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import xxhash
 
+from radixkv.core.private_files import open_private
 from radixkv.core.sizes import format_size
 from radixkv.core.slots import SECTOR_BYTES, Bytes, Offsets, contiguous_runs
 
@@ -26,7 +27,7 @@ class SlotFile:
     """Slots of whole sectors bypass the page cache, where the file system allows it."""
 
     def __init__(self, path: Path, size_bytes: int) -> None:
-        self._buffered = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        self._buffered = open_private(path, os.O_RDWR)
         try:
             _resize(self._buffered, path, size_bytes)
             self._direct = _open_direct(path)

@@ -6,6 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from statistics import median
 
+import torch
 import transformers
 from rich import box
 from rich.console import Console
@@ -19,6 +20,8 @@ from radixkv.engine_adapter.decoder.generation import Result
 from radixkv.tiers import store as stores
 
 TIERS = ("device", "host", "disk")
+DTYPE = torch.float32
+"""In half precision, rounding alone can change an answer."""
 MAX_DOCUMENT_TOKENS = 8192
 """Every turn is also run uncached, which would take too long on more than this."""
 
@@ -36,8 +39,7 @@ class Setup:
 
     def open_decoder(self, store: stores.Store | None) -> Decoder:
         transformers.logging.disable_progress_bar()
-        # In half precision, rounding alone can change an answer.
-        return Decoder.from_pretrained(self.model, store, self.tier_bytes, "float32")
+        return Decoder.from_pretrained(self.model, store, self.tier_bytes, DTYPE)
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,7 @@ def tour(model: str, document: str) -> None:
     document, length = _shorten(document, tokenizer, config.max_position_embeddings)
     chats = [Chat(document, questions) for questions in QUESTIONS]
     console.print(f"{len(chats)} chats at once, about one document of {length} tokens.")
-    shape, turns = kv_shape(config), []
-    token_bytes = shape.layers * shape.heads * shape.width * 4
+    token_bytes, turns = kv_shape(config).elements * DTYPE.itemsize, []
 
     def begin(number: int, story: str) -> list[list[int]]:
         console.print(f"\nTurn {number}: {story}", style="bold")

@@ -39,10 +39,8 @@ class Decoder:
         block_tokens: int,
         step_tokens: int,
     ) -> None:
-        config, runner = (
-            checkpoint.model.config,
-            Runner(checkpoint.model, device_bytes, block_tokens),
-        )
+        config = checkpoint.model.config
+        runner = Runner(checkpoint.model, device_bytes, block_tokens)
         self.tokenizer = checkpoint.tokenizer
         self.context_tokens: int = config.max_position_embeddings
         self.device_tokens = runner.blocks * block_tokens
@@ -80,8 +78,8 @@ class Decoder:
         device_bytes = parse_size(device_size, "device_size")
         block_tokens = whole_number(block_tokens, "block_tokens", minimum=1)
         step_tokens = whole_number(step_tokens, "step_tokens", minimum=1)
-        if store is not None and not hasattr(store, "attach"):
-            raise ValueError(f"store must come from radixkv.open, not be {store!r}")
+        if not isinstance(store, Store | None):
+            raise ValueError(f"store must come from radixkv.open or connect, not be {store!r:.40}")
         checkpoint = load_checkpoint(os.fspath(name_or_folder), dtype, device)
         return cls(checkpoint, store, device_bytes, block_tokens, step_tokens)
 

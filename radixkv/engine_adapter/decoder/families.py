@@ -40,6 +40,10 @@ class KVShape(NamedTuple):
     width: int
     latent: bool
 
+    @property
+    def elements(self) -> int:
+        return self.layers * self.heads * self.width
+
 
 def check_supported(config: PreTrainedConfig) -> None:
     if reason := _objection(config):

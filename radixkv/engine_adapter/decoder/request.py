@@ -46,6 +46,9 @@ class Request:
     may_load: bool = True
     saved_blocks: int = 0
 
+    def __post_init__(self) -> None:
+        self._prompt_tokens = len(self.table.tokens)
+
     @property
     def prompt(self) -> list[int]:
         return self.table.tokens[: self._prompt_tokens]
@@ -56,9 +59,6 @@ class Request:
         if self.reused_blocks:
             return self.reused_blocks.total() * self.table.block_tokens
         return max(self.on_device, self.stored.tokens if self.stored else 0)
-
-    def __post_init__(self) -> None:
-        self._prompt_tokens = len(self.table.tokens)
 
     def start_running(self) -> None:
         if self.outcome is None:

@@ -1,6 +1,5 @@
 """The model and its KV pool."""
 
-import math
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -20,8 +19,7 @@ class Runner:
         self, model: transformers.PreTrainedModel, size_bytes: int, block_tokens: int
     ) -> None:
         shape = kv_shape(model.config)
-        page = (block_tokens, shape.heads, shape.width)
-        self.block_bytes = shape.layers * math.prod(page) * model.dtype.itemsize
+        self.block_bytes = block_tokens * shape.elements * model.dtype.itemsize
         self.blocks = size_bytes // self.block_bytes
         if not self.blocks:
             raise ValueError(
@@ -29,6 +27,7 @@ class Runner:
                 f"but one block of this model takes {format_size(self.block_bytes)}"
             )
         memory = _allocate(self.blocks * self.block_bytes, model.device)
+        page = (block_tokens, shape.heads, shape.width)
         tensor = memory.view(model.dtype).view(shape.layers, self.blocks, *page)
         self.pool = Pool(tensor, latent=shape.latent)
         # Releases of transformers have differed in how they order the elements of a key.

@@ -12,7 +12,7 @@ import transformers
 from transformers import DynamicCache
 
 from radixkv.core.errors import Error
-from radixkv.core.hit import Hit
+from radixkv.core.hit import Hit, hit_between
 from radixkv.core.namespace import Label, digest
 from radixkv.core.outcome import Outcome
 from radixkv.engine_adapter.decoder.families import cache_argument
@@ -52,7 +52,9 @@ class Prefixes:
         states = self._zeros(len(batch.ids), columns + self._block_tokens)
         hits = [self._load_row(batch, states, row, columns, salt) for row in range(len(batch.ids))]
         columns = min(columns, _shared_columns(batch, hits))
-        hits = [_first(hit, columns - pad) for hit, pad in zip(hits, batch.padding, strict=True)]
+        hits = [
+            hit_between(hit, 0, columns - pad) for hit, pad in zip(hits, batch.padding, strict=True)
+        ]
         with _failing_open():
             index = self._index()
             for prompt, hit, matched in zip(batch.prompts, hits, found, strict=True):
@@ -124,14 +126,6 @@ def _shared_columns(batch: Batch, hits: Sequence[Hit]) -> int:
     """A cache has one length for all its rows, and must leave the last column to compute."""
     ends = (padding + hit.tokens for padding, hit in zip(batch.padding, hits, strict=True))
     return min(batch.ids.shape[1] - 1, *ends)
-
-
-def _first(hit: Hit, tokens: int) -> Hit:
-    by_tier: dict[str, int] = {}
-    for tier, held in hit.by_tier.items():
-        if (used := min(held, tokens - sum(by_tier.values()))) > 0:
-            by_tier[tier] = used
-    return Hit(by_tier)
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Publishes a store's changes over ZeroMQ, and replays them to subscribers that fell behind."""
 
-import os
 import threading
 import time
 from collections import deque
@@ -12,6 +11,7 @@ import zmq
 from msgspec import Raw, msgpack
 
 from radixkv.core.errors import Error
+from radixkv.core.private_files import private_sockets
 from radixkv.core.settings import ServerSettings
 from radixkv.insight.kv_events import wire
 from radixkv.radix.journal import Change, Holding
@@ -52,15 +52,13 @@ class Publisher:
 
     def _bind(self, kind: int, endpoint: str | None) -> Any:
         socket = self._context.socket(kind)
-        umask = os.umask(0o177)  # Events hold token ids.
         try:
             if endpoint is not None:
                 socket.ipv6 = "[" in endpoint
-                socket.bind(endpoint)
+                with private_sockets():
+                    socket.bind(endpoint)
         except zmq.ZMQError as error:
             raise Error(f"cannot publish events on {endpoint}: {error.strerror}") from None
-        finally:
-            os.umask(umask)
         return socket
 
     def _run(self) -> None:

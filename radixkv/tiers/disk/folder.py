@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from radixkv.core.errors import DiskError
+from radixkv.core.private_files import open_private
 
 FORMAT_VERSION = 1
 
@@ -21,7 +22,7 @@ class Folder:
         self.slots = path / "radixkv.slots"
         self.index = path / "radixkv.index"
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._lock = _open_private(path / "radixkv.lock", os.O_RDWR)
+        self._lock = open_private(path / "radixkv.lock", os.O_RDWR)
         try:
             self._take_lock()
             self._check_version(path / "radixkv.format")
@@ -58,7 +59,7 @@ class Folder:
                 return
             logger.warning("%s is damaged; going by the version in the records", marker)
         draft = marker.with_suffix(".draft")
-        with os.fdopen(_open_private(draft, os.O_WRONLY | os.O_TRUNC), "w") as file:
+        with os.fdopen(open_private(draft, os.O_WRONLY | os.O_TRUNC), "w") as file:
             file.write(f"radixkv disk format {FORMAT_VERSION}\n")
             file.flush()
             os.fsync(file.fileno())
@@ -71,7 +72,3 @@ def refuse_newer(version: int, path: Path) -> None:
             f"{path} has disk format version {version}, which is newer than this radixkv's "
             f"({FORMAT_VERSION}): upgrade radixkv or choose another disk_path"
         )
-
-
-def _open_private(path: Path, flags: int) -> int:
-    return os.open(path, flags | os.O_CREAT | os.O_NOFOLLOW, 0o600)

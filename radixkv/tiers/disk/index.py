@@ -5,11 +5,11 @@ import shutil
 import struct
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
 
 import rocksdict
 
+from radixkv.core.forks import refuse_after_fork
 from radixkv.tiers.disk.records import Record
 
 # RocksDB creates files by the umask, which belongs to the whole process. A default ACL on its
@@ -96,19 +96,12 @@ class Index:
             raise (OSError if passing else DamagedIndex)(str(error)) from None
 
     def _open(self, writable: bool) -> rocksdict.Rdict:
-        if _first_process() != os.getpid():
-            raise OSError("RocksDB was used before this process was forked: spawn it instead")
+        refuse_after_fork("RocksDB")
         self._path.mkdir(mode=0o700, exist_ok=True)
         with suppress(AttributeError, OSError):  # Without ACLs, the folder's mode still guards.
             os.setxattr(self._path, "system.posix_acl_default", _OWNER_ONLY_ACL)
         access = rocksdict.AccessType.read_write() if writable else rocksdict.AccessType.read_only()
         return rocksdict.Rdict(str(self._path), _options(), access_type=access)
-
-
-@cache
-def _first_process() -> int:
-    """RocksDB starts its threads once. A forked child has none, and would wait for them forever."""
-    return os.getpid()
 
 
 def _options() -> rocksdict.Options:

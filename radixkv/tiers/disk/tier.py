@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from radixkv.core.errors import DiskError
+from radixkv.core.errors import DiskError, describe
 from radixkv.core.namespace import block_digest
 from radixkv.core.slots import DISK_SLOT, Bytes, Offsets
 from radixkv.radix.node import Run, Slots
@@ -123,7 +123,3 @@ def read_blocks(file: SlotFile, blocks: Run, memory: Bytes, targets: Offsets) ->
         if checksum(digest, memory[at : at + namespace.block_bytes]) != expected:
             return good
     return filled
-
-
-def describe(error: Exception) -> str:
-    return getattr(error, "strerror", None) or str(error)

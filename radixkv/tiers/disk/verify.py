@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from radixkv.core.errors import DiskError
+from radixkv.core.errors import DiskError, describe
 from radixkv.radix.node import Run
 from radixkv.tiers.disk.folder import Folder
 from radixkv.tiers.disk.index import DamagedIndex, Index
 from radixkv.tiers.disk.recovery import Recovery
-from radixkv.tiers.disk.tier import describe, read_blocks
+from radixkv.tiers.disk.tier import read_blocks
 from radixkv.transfer.slot_file import SlotFile
 
 _READ_BYTES = 32 << 20

@@ -92,9 +92,8 @@ def _paged_attention(
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    return paged_step.attend(module, query[0], Scoring(scaling, softcap), sliding_window)[
-        None
-    ], None
+    output = paged_step.attend(module, query[0], Scoring(scaling, softcap), sliding_window)
+    return output[None], None
 
 
 transformers.AttentionInterface.register(ATTENTION_NAME, _paged_attention)

@@ -9,11 +9,12 @@ import tempfile
 from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
 
-from radixkv.core.settings import POLICIES, one_of, parse_count
-from radixkv.core.sizes import format_size, parse_size
+from radixkv.core.parsers import one_of, parse_count
+from radixkv.core.settings import POLICIES
+from radixkv.core.sizes import parse_size
 from radixkv.insight.replay.readers import Reader, trace_files
+from radixkv.insight.replay.table import table
 from radixkv.insight.replay.trace import Prompt, Trace
 
 _PICTURES = (".png", ".svg", ".pdf")
@@ -58,10 +59,8 @@ def run(arguments: argparse.Namespace) -> int:
         bar.reset(task, description=name)
         yield from bar.track(trace, task_id=task)
 
-    reader, console = (
-        Reader(block_tokens, model.chat_prompt if model else None),
-        Console(stderr=True),
-    )
+    reader = Reader(block_tokens, model.chat_prompt if model else None)
+    console = Console(stderr=True)
     bar = Progress(console=console, transient=True, disable=not console.is_terminal)
     with bar, tempfile.TemporaryFile() as spool:
         trace, task = Trace(spool), bar.add_task("reading")
@@ -84,7 +83,7 @@ def run(arguments: argparse.Namespace) -> int:
             host_tokens=host_tokens,
             disk_write_budget=budget,
         )
-    print(json.dumps(found) if arguments.json else "\n".join(_table(found)))
+    print(json.dumps(found) if arguments.json else "\n".join(table(found)))
     if arguments.plot:
         from radixkv.insight.replay.plot import plot
 
@@ -103,30 +102,3 @@ def _tokens(text: str, name: str) -> int:
     if found is None:
         raise ValueError(f"{name} must be a count such as 2048000 or 2M, not {text!r}")
     return int(Decimal(found[1]) * 1000 ** ("", "k", "M", "G").index(found[2]))
-
-
-def _table(found: dict[str, Any]) -> Iterator[str]:
-    span = f" over {found['duration_s'] / 3600:.3g} h" if found["duration_s"] else ""
-    yield f"{found['requests']:,} requests{span}, with {found['prompt_tokens']:,} prompt tokens."
-    yield f"The ceiling, with endless room, is {found['ceiling']:.2%}.\n"
-    rows = [_row(result, found["prompt_tokens"]) for result in found["results"]]
-    rows.insert(0, {name: name for name in rows[0]})
-    widths = {name: max(len(row[name]) for row in rows) for name in rows[0]}
-    for row in rows:
-        cells = (t if n == "misses" else t.rjust(widths[n]) for n, t in row.items())
-        yield "  ".join(cells)
-
-
-def _row(result: dict[str, Any], prompt_tokens: int) -> dict[str, str]:
-    row = {"tokens": f"{result['capacity_tokens']:,}"}
-    if result["capacity_bytes"] is not None:
-        row["size"] = format_size(result["capacity_bytes"])
-    row["policy"] = result["policy"]
-    row |= {"hit rate": f"{result['hit_rate']:.2%}", "optimum": f"{result['optimum']:.2%}"}
-    if result["written_bytes_per_day"] is not None:
-        row["written a day"] = format_size(result["written_bytes_per_day"])
-    elif result["written_tokens_per_day"] is not None:
-        row["tokens written a day"] = f"{result['written_tokens_per_day']:,}"
-    if (misses := result["miss_tokens"]) is not None:
-        row["misses"] = ", ".join(f"{why} {n / prompt_tokens:.1%}" for why, n in misses.items())
-    return row

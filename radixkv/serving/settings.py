@@ -3,7 +3,8 @@
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
-from radixkv.core.settings import ServerSettings, StoreSettings, parse_count, parse_text, setting
+from radixkv.core.parsers import parse_count, parse_text
+from radixkv.core.settings import ServerSettings, StoreSettings, setting
 from radixkv.core.sizes import parse_size
 from radixkv.sidecar.address import TcpAddress, parse_address, parse_port, parse_tcp_address
 from radixkv.sidecar.settings import parse_token

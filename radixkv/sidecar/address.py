@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
-from radixkv.core.settings import parse_path
+from radixkv.core.parsers import parse_path
 
 DEFAULT_ADDRESS = "unix:~/.radixkv/sidecar.sock"
 

@@ -13,10 +13,10 @@ from radixkv.core.namespace import MAX_KEY_BYTES, Prefix, Scope
 from radixkv.core.outcome import Miss
 from radixkv.core.stats import Stats
 from radixkv.sidecar import limits, wire
+from radixkv.sidecar.client_lease import SidecarLease
 from radixkv.sidecar.endpoint import DEFAULT_TIMEOUT_S, Endpoint
 from radixkv.sidecar.generated import sidecar_pb2 as pb
 from radixkv.sidecar.keeper import Keeper
-from radixkv.sidecar.link import SidecarLease
 from radixkv.tiers.backend import Copy, Depths
 from radixkv.tiers.state.ledger import TIER_NAMES
 from radixkv.tiers.store import Store
@@ -101,8 +101,7 @@ class Client:
         blocks, witness = [0] * len(TIER_NAMES), Witness(self._listener, prefix, rank)
         with self._loads, self._keeper.use() as link:
             if link:
-                lease = SidecarLease(link, prefix, rank, prompt_tokens, save=False)
-                link.move(lease, copy, hurry, blocks)
+                SidecarLease(link, prefix, rank, prompt_tokens, save=False).run(copy, hurry, blocks)
         witness.loaded(blocks)
         return blocks
 
@@ -112,7 +111,7 @@ class Client:
         with self._saves, self._keeper.use() as link:
             if link:
                 lease = SidecarLease(link, prefix, rank, save=True)
-                link.move(lease, copy, hurry, blocks)
+                lease.run(copy, hurry, blocks)
                 stored = lease.stored
         witness.saved(blocks)
         return self.match([prefix], local=True)[0].stored if stored is None else stored

@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 
 from radixkv.core.errors import DiskError, SidecarError
-from radixkv.core.settings import parse_duration, parse_path
+from radixkv.core.parsers import parse_duration, parse_path
 from radixkv.core.stats import Stats
 from radixkv.sidecar import auth, wire
 from radixkv.sidecar.address import Address, TcpAddress, grpc_target, parse_address

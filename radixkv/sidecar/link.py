@@ -1,16 +1,12 @@
 """One connection to one run of a sidecar. After any doubt it is replaced, never repaired."""
 
 import secrets
-import threading
 import time
 from contextlib import ExitStack, closing, suppress
 from typing import TYPE_CHECKING, Any
 
 import grpc
 
-from radixkv.core.namespace import Prefix
-from radixkv.core.slots import Bytes, Offsets
-from radixkv.sidecar import wire
 from radixkv.sidecar.address import UnixAddress
 from radixkv.sidecar.endpoint import CHANNEL_OPTIONS, Endpoint
 from radixkv.sidecar.generated import sidecar_pb2 as pb
@@ -18,7 +14,6 @@ from radixkv.sidecar.generated.sidecar_pb2_grpc import SidecarStub
 from radixkv.sidecar.handover import Handover
 from radixkv.sidecar.limits import ID_BYTES
 from radixkv.tiers.backend import Copy
-from radixkv.tiers.lease import windows
 from radixkv.tiers.state.ledger import Window
 
 if TYPE_CHECKING:
@@ -86,62 +81,15 @@ class Link:
             raise
 
     def move(
-        self, lease: "SidecarLease", copy: Copy, hurry: threading.Event | None, blocks: list[int]
+        self, lease: pb.Lease, window: Window, slot_bytes: int, copy: Copy, *, save: bool
     ) -> None:
-        """Run a lease. `blocks` counts by tier as it goes, so that it stands if this fails."""
-
-        def copy_and_count(start: int, slots: Offsets, memory: Bytes) -> None:
-            copy(start, slots, memory)
-            blocks[window.tier] += len(slots)
-
-        with closing(lease):
-            for window in windows(lease, hurry):
-                if self.handover is not None:
-                    copy_and_count(window.start, window.slots, self.handover.arena.bytes)
-                    continue
-                assert self._flight is not None
-                transfer = self._flight.put if lease.save else self._flight.get
-                try:
-                    transfer(lease.name, window, lease.slot_bytes, copy_and_count)
-                except ConnectionError:
-                    self.broken = True
-                    raise
-
-
-class SidecarLease:
-    """See `Lease`."""
-
-    def __init__(
-        self, link: Link, prefix: Prefix, rank: int, prompt_tokens: int = 0, *, save: bool
-    ) -> None:
-        self.done = False
-        self.stored: int | None = None
-        self.save, self.slot_bytes = save, prefix.scope.namespaces[0].slot_bytes
-        self.name = pb.Lease(client=link.client)
-        self._link = link
-        self._begin = pb.BeginRequest(
-            client=link.client,
-            prefix=wire.encode_prefix(prefix),
-            rank=rank,
-            save=save,
-            prompt_tokens=prompt_tokens,
-        )
-
-    def advance(self, wait_s: float) -> Window | None:
-        self._begin.wait_ms = wait_ms = int(wait_s * 1000)
-        if self.name.id:
-            reply = self._link.call(
-                "Advance", pb.AdvanceRequest(lease=self.name, wait_ms=wait_ms), wait_s
-            )
-        else:
-            reply = self._link.call("Begin", self._begin, wait_s)
-        self.name.id, self.done = reply.lease_id, reply.done
-        self.stored = reply.stored if reply.done else None
-        return wire.decode_window(reply)
-
-    def close(self) -> None:
-        if self.name.id and not (self.done or self._link.broken):
-            try:
-                self._link.call("Release", self.name)
-            except grpc.RpcError:
-                self._link.broken = True  # Closing the link frees the lease instead.
+        """Copy a window: through the arena on one machine, and otherwise by Flight."""
+        if self.handover is not None:
+            copy(window.start, window.slots, self.handover.arena.bytes)
+            return
+        assert self._flight is not None
+        try:
+            (self._flight.put if save else self._flight.get)(lease, window, slot_bytes, copy)
+        except ConnectionError:
+            self.broken = True
+            raise

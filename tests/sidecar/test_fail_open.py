@@ -103,7 +103,7 @@ def test_a_restart_in_the_middle_of_a_copy(sidecar, connect, address, monkeypatc
 
 HOLDER = """
 import os, sys, time, radixkv
-from radixkv.sidecar.link import SidecarLease
+from radixkv.sidecar.client_lease import SidecarLease
 from tests.helpers import Engine, prompt
 
 def advance(lease, wait_s, real=SidecarLease.advance):

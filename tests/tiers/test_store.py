@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import radixkv
-from radixkv.sidecar.link import SidecarLease
+from radixkv.sidecar.client_lease import SidecarLease
 from radixkv.tiers.lease import LocalLease
 from tests.helpers import BLOCK, BLOCK_TOKENS, Engine, prompt
 from tests.invariants import check_settled

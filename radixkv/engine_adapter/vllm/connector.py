@@ -18,7 +18,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from radixkv.core.errors import ModelError
-from radixkv.core.settings import parse_endpoint
+from radixkv.core.parsers import parse_endpoint
 from radixkv.engine_adapter.vllm import refusals
 from radixkv.engine_adapter.vllm.events import Events
 from radixkv.engine_adapter.vllm.log import logger

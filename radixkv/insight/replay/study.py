@@ -52,7 +52,7 @@ def study(
                 "capacity_bytes": _bytes(capacity, token_bytes),
                 "hit_rate": store.hit_tokens / trace.prompt_tokens,
                 "optimum": reuses.optimum(sum(sizes)) / trace.prompt_tokens,
-                "written_tokens_per_day": _bytes(written, 1),
+                "written_tokens_per_day": None if written is None else round(written),
                 "written_bytes_per_day": _bytes(written, token_bytes),
                 "miss_tokens": dict(store.miss_tokens.most_common()) if explains else None,
             }

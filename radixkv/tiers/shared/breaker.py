@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from radixkv.core.settings import SharedUrl
+from radixkv.core.shared_url import SharedUrl
 from radixkv.core.stats import Faults
 from radixkv.tiers.shared.bucket import Refused
 

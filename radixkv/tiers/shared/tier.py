@@ -12,7 +12,8 @@ from typing import TypeVar
 from radixkv.core.errors import DiskError
 from radixkv.core.events import Cleared
 from radixkv.core.namespace import Namespace
-from radixkv.core.settings import SharedUrl, StoreSettings
+from radixkv.core.settings import StoreSettings
+from radixkv.core.shared_url import SharedUrl
 from radixkv.core.slots import Bytes
 from radixkv.core.stats import Faults
 from radixkv.tiers.shared import names, objects

@@ -1,6 +1,6 @@
 """The workload of transfer.py on LMCache's own server, at the fastest settings we found.
 
-Run `python bench/lmcache_server.py SCRATCH_FOLDER` in an environment that has LMCache.
+Run `python -m bench.lmcache_server SCRATCH_FOLDER` in an environment that has LMCache.
 The last line of output is JSON. Loads include their lookup.
 """
 
@@ -20,16 +20,15 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from uuid import uuid4
 
-# No usage reports, and no coordinator named by the caller's shell. LMCache reads these on import.
-for name in [name for name in os.environ if name.startswith("LMCACHE_")]:
-    del os.environ[name]
-os.environ.update(DO_NOT_TRACK="1", LMCACHE_TRACK_USAGE="false", LMCACHE_LOG_LEVEL="ERROR")
+import tests.no_telemetry  # noqa: F401
 
-import numpy as np  # noqa: E402
-import torch  # noqa: E402
-import zmq  # noqa: E402
-from lmcache.integration.vllm import vllm_multi_process_adapter as adapter  # noqa: E402
-from lmcache.v1.multiprocess.token_codec import pack_token_ids  # noqa: E402
+os.environ.update(LMCACHE_LOG_LEVEL="ERROR")
+
+import numpy as np
+import torch
+import zmq
+from lmcache.integration.vllm import vllm_multi_process_adapter as adapter
+from lmcache.v1.multiprocess.token_codec import pack_token_ids
 
 HOST = "127.0.0.1"
 LAYERS, BLOCKS, BLOCK_TOKENS = 32, 512, 16

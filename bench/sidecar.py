@@ -53,7 +53,7 @@ def lmcache() -> dict[str, float]:
         print("  LMCache is not installed. Set LMCACHE_PYTHON to compare with it.")
         return {}
     with scratch_folder() as folder:
-        command = [python, Path(__file__).with_name("lmcache_server.py"), Path(folder).absolute()]
+        command = [python, "-m", "bench.lmcache_server", Path(folder).absolute()]
         run = subprocess.run(command, capture_output=True, text=True, check=False)
     if run.returncode:
         sys.exit(run.stderr)

@@ -15,11 +15,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import tests.no_telemetry  # noqa: F401
+
 os.environ.update(
-    DO_NOT_TRACK="1",
-    VLLM_NO_USAGE_STATS="1",
-    VLLM_HOST_IP="127.0.0.1",
-    GLOO_SOCKET_IFNAME="lo",
     VLLM_TARGET_DEVICE="cpu",
     TRITON_INTERPRET="1",
     CUDA_VISIBLE_DEVICES="",

@@ -6,7 +6,6 @@ import re
 import shutil
 import ssl
 import subprocess
-from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -17,38 +16,23 @@ import trustme
 import radixkv
 from tests.engine_adapter.models import prompt
 from tests.helpers import wait_until
+from tests.processes import Process, ServerProcess
 from tests.serving.calls import QUESTION, cached, chat, complete
-from tests.sidecar.processes import SidecarProcess, command
 from tests.web import fetch, metric, program
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
-
-
-@contextmanager
-def running(arguments, log, ready, **popen):
-    """Yields what the pattern `ready` captures from the process's log."""
-    with log.open("w") as file:
-        process = subprocess.Popen(arguments, stderr=file, **popen)
-    try:
-        wait_until(lambda: re.search(ready, log.read_text()) or process.poll() is not None, 240)
-        assert process.poll() is None, log.read_text()
-        yield re.search(ready, log.read_text())[1]
-        process.terminate()
-        assert process.wait(60) == 0
-    finally:
-        process.kill()
 
 
 @pytest.mark.download
 def test_a_real_chat_goes_on_from_disk_after_a_restart(tmp_path, folder):
     model, log = "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "log"
     sizes = ("--host-size", "64MiB", "--device-size", "64MiB", "--disk-size", "64MiB")
-    arguments = command("serve", model, "--port", "0", "--disk-path", folder, *sizes)
+    arguments = ("serve", model, "--port", "0", "--disk-path", folder, *sizes)
     messages, replies = [], []
     for question in (QUESTION + "Ignore that. What is the capital of France?", "And of Italy?"):
         messages.append({"role": "user", "content": question})
-        with running(arguments, log, r"ready on (\S+),") as url:
-            client = openai.OpenAI(base_url=url, api_key="none")
+        with ServerProcess(log, *arguments) as server:
+            client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
             replies.append(chat(client, tuple(messages), model=model, extra={"ignore_eos": False}))
         messages.append(replies[-1].choices[0].message)
     assert "Rome" in messages[-1].content
@@ -62,14 +46,13 @@ def test_a_sidecar_sees_device_hits_and_its_absence_is_a_reason(
 ):
     address = f"unix:{socket_path}"
     flags = ("--listen", address, "--host-size", "16MiB", "--http", "127.0.0.1:0")
-    cleanup.callback((sidecar := SidecarProcess(tmp_path / "log", *flags)).kill)
-    sidecar_url = re.search(r"(http://\S+)/health", sidecar.log)[1]
+    cleanup.callback((sidecar := ServerProcess(tmp_path / "log", "sidecar", *flags)).kill)
     first, second = serve(store=address), serve(store=address)
     expected = chat(first.client).choices[0].message.content
     first.store.flush()
     tiers = [chat(server.client).usage.radixkv["hit_tokens"] for server in (first, second)]
     assert tiers == [{"device": 192}, {"host": 192}]
-    assert metric(sidecar_url, "hit_tokens_total") == {"device": 192, "host": 192}
+    assert metric(sidecar.url, "hit_tokens_total") == {"device": 192, "host": 192}
     assert metric(second.url, "hit_tokens_total") == {"host": 192}
 
     sidecar.kill()
@@ -110,7 +93,8 @@ def test_prometheus_answers_every_panel_and_alert(serve, tmp_path, folder):
     arguments = [program("prometheus"), "--web.listen-address=127.0.0.1:0", *flags]
     listening = r'"Listening on" address=(\S+)'
     options = {"cwd": tmp_path, "env": {"PATH": os.environ["PATH"]}}
-    with running(arguments, tmp_path / "log", listening, **options) as address:
+    with Process(tmp_path / "log", arguments, listening, **options) as prometheus:
+        address = re.search(listening, prometheus.log)[1]
 
         def values(query):
             query = query.replace("$instance", ".*").replace("$__rate_interval", "5m")

@@ -1,17 +1,15 @@
 """Real backends on loopback: Valkey, a Valkey cluster, and SeaweedFS for S3."""
 
 import json
-import signal
 import socket
-import subprocess
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import boto3
 import valkey
 from botocore.config import Config
 
 from tests.helpers import wait_until
-from tests.sidecar.processes import pause
+from tests.processes import Process
 from tests.web import program
 
 PASSWORD = "hunter2/secret"
@@ -31,38 +29,9 @@ def free_ports(count):
         return [server.getsockname()[1] for server in servers]
 
 
-class Process:
-    def __init__(self, folder, arguments, is_up):
-        folder.mkdir(exist_ok=True)
-        self._folder, self._arguments, self._is_up = folder, list(map(str, arguments)), is_up
-        self.start()
-
-    def start(self):
-        with (self._folder / "log").open("w") as log:
-            self.process = subprocess.Popen(
-                self._arguments, cwd=self._folder, stdout=log, stderr=log
-            )
-
-        def is_up():
-            assert self.process.poll() is None, (self._folder / "log").read_text()[-2000:]
-            with suppress(Exception):
-                return self._is_up()
-
-        try:
-            wait_until(is_up, 120)
-        except BaseException:
-            self.kill()
-            raise
-
-    def pause(self):
-        pause(self.process)
-
-    def resume(self):
-        self.process.send_signal(signal.SIGCONT)
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
+def start_in(folder, arguments, is_up):
+    folder.mkdir(exist_ok=True)
+    return Process(folder / "log", arguments, is_up, cwd=folder)
 
 
 class Valkey:
@@ -74,20 +43,12 @@ class Valkey:
         self.url = f"valkey://:{PASSWORD.replace('/', '%2F')}@127.0.0.1:{ports[0]}"
         self.environment = {}
         for at, node in enumerate(self.nodes):
-            flags = [
-                "--bind",
-                "127.0.0.1",
-                "--port",
-                ports[at],
-                "--save",
-                "",
-                "--requirepass",
-                PASSWORD,
-            ]
+            flags = ["--bind", "127.0.0.1", "--port", ports[at], "--requirepass", PASSWORD]
+            flags += ["--save", ""]
             if nodes > 1:
                 flags += ["--cluster-enabled", "yes", "--cluster-port", ports[nodes + at]]
             command = [program("valkey-server"), *flags]
-            self.processes.append(Process(folder / str(at), command, node.ping))
+            self.processes.append(start_in(folder / str(at), command, node.ping))
         self.client = self.nodes[0]
         if nodes > 1:
             for at, node in enumerate(self.nodes):
@@ -137,7 +98,7 @@ class S3:
             aws_secret_access_key=PASSWORD,
             config=Config(proxies={}, retries={"total_max_attempts": 1}, max_pool_connections=16),
         )
-        self.processes = [Process(folder, [program("weed"), "server", "-s3", *flags], self._is_up)]
+        self.processes = [start_in(folder, [program("weed"), "server", "-s3", *flags], self._is_up)]
 
     def _is_up(self):
         if not self.client.list_buckets()["Buckets"]:

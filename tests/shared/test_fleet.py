@@ -13,9 +13,9 @@ import pytest
 from radixkv.sidecar.server import Sidecar
 from radixkv.sidecar.settings import SidecarSettings
 from tests.engine_adapter.models import prompt
+from tests.processes import command
 from tests.serving.calls import cached, complete
 from tests.serving.test_deployed import running
-from tests.sidecar.processes import command
 
 
 @pytest.mark.parametrize("kind", ["cluster", "s3"])

@@ -13,7 +13,7 @@ from radixkv.tiers.shared.s3 import S3Bucket
 from radixkv.tiers.shared.valkey import ValkeyBucket
 from tests.helpers import Engine, prompt, wait_until
 from tests.invariants import check_settled
-from tests.shared.servers import AWS, Process, free_ports
+from tests.shared.servers import AWS, free_ports, start_in
 from tests.shared.test_shared import TOKENS, saved
 from tests.web import program
 
@@ -213,9 +213,7 @@ def test_tls(tmp_path, cleanup, clustered):
     flags += ["--tls-cert-file", "pem", "--tls-key-file", "pem", "--cluster-enabled", clustered]
     flags += ["--cluster-port", bus_port, "--cluster-announce-ip", "127.0.0.1"]
     command = [program("valkey-server"), *flags]
-    cleanup.callback(
-        Process(tmp_path, command, lambda: "Ready" in (tmp_path / "log").read_text()).kill
-    )
+    cleanup.callback(start_in(tmp_path, command, "Ready").kill)
     trusted = f"{port}?ssl_ca_certs={tmp_path / 'ca'}"
 
     def problem(address):

@@ -4,7 +4,7 @@ from itertools import count
 import pytest
 
 import radixkv
-from tests.sidecar.processes import SidecarProcess
+from tests.processes import ServerProcess
 
 
 @pytest.fixture
@@ -12,7 +12,7 @@ def start_sidecar(tmp_path, cleanup):
     logs = (tmp_path / f"sidecar{n}.log" for n in count())
 
     def start_sidecar(*flags, **popen):
-        sidecar = SidecarProcess(next(logs), *flags, **popen)
+        sidecar = ServerProcess(next(logs), "sidecar", *flags, **popen)
         cleanup.callback(sidecar.kill)
         return sidecar
 

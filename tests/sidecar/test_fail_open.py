@@ -14,7 +14,7 @@ import radixkv
 from tests.engine_adapter.models import assert_matches, reference, save_model
 from tests.engine_adapter.models import prompt as model_prompt
 from tests.helpers import BLOCK, Engine, passes_in_a_fork, prompt, wait_until
-from tests.sidecar.processes import pause
+from tests.processes import pause
 
 TOKENS = prompt(1, 8)
 

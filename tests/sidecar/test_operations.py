@@ -15,7 +15,7 @@ import pytest
 import radixkv
 from radixkv.cli import main
 from tests.helpers import BLOCK, Engine, prompt
-from tests.sidecar.processes import command
+from tests.processes import command
 
 TOKENS = prompt(1, 100)
 
@@ -76,7 +76,7 @@ def test_it_needs_only_the_socket_s_folder_in_common(start_sidecar, connect, fla
     unshare = ["unshare", "--map-root-user", "--ipc", "--net", "--mount", "--pid", "--kill-child"]
     if not shutil.which("unshare") or subprocess.call([*unshare, "true"]):
         pytest.skip("this system does not allow new namespaces")
-    monkeypatch.setattr("tests.sidecar.processes.command", lambda *a: [*unshare, *command(*a)])
+    monkeypatch.setattr("tests.processes.command", lambda *a: [*unshare, *command(*a)])
     engine = Engine(connect(start_sidecar(*flags).addresses[0]))
     assert engine.save(TOKENS) == 100
     assert engine.load(TOKENS) == {"host": 100}

@@ -14,8 +14,9 @@ from pathlib import Path
 
 from tests.engine_adapter.models import save_byte_model
 from tests.helpers import wait_until
+from tests.processes import ServerProcess
 from tests.soak import serve_load, sidecar_load
-from tests.soak.servers import MIB, disk_bytes, running
+from tests.soak.limits import MIB
 from tests.soak.verdict import Sample, complaints, trends
 from tests.web import fetch, metric
 
@@ -31,7 +32,7 @@ class Subject:
         self.name, self._folder, self.samples, self.clients = name, folder / name, [], []
         flags += ("--disk-path", self._folder / "kv", "--request-log", self._folder / "requests")
         flags += ("--request-log-size", "512KiB")
-        self.server = stack.enter_context(running(folder / f"{name}.log", name, *flags))
+        self.server = stack.enter_context(ServerProcess(folder / f"{name}.log", name, *flags))
 
     def sample(self, minutes):
         server, url = self.server, self.server.url
@@ -68,6 +69,15 @@ class Subject:
         if "Traceback" in self.server.log:
             found.append(f"its log has a traceback:\n{self.server.log}")
         return [f"{self.name}: {complaint}" for complaint in found]
+
+
+def disk_bytes(folder):
+    """Allocated, so that space which is reserved past a file's end counts too."""
+    total = 0
+    for path in folder.rglob("*"):
+        with suppress(FileNotFoundError):
+            total += path.stat().st_blocks * 512
+    return total
 
 
 def print_row(name, cells):

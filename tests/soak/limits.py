@@ -5,8 +5,9 @@ import time
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
-from tests.soak.servers import MIB, PATIENCE_S
+from tests.processes import PATIENCE_S
 
+MIB = 1 << 20
 HEADROOM = 256 * MIB
 """A server's memory is capped at this much more than it started with."""
 PROMPT_S = 5

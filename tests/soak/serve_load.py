@@ -7,7 +7,7 @@ from contextlib import closing
 
 import numpy as np
 
-from tests.soak.servers import PATIENCE_S
+from tests.processes import PATIENCE_S
 
 PAUSE_S = 0.7
 EXPECTED = ("device hit", "host hit", "disk hit", "chat", "batch", "recheck", "hang up", "mistake")

@@ -10,7 +10,7 @@ import numpy as np
 
 import radixkv
 from tests.helpers import BLOCK, Engine, prompt
-from tests.soak.servers import PATIENCE_S
+from tests.processes import PATIENCE_S
 
 PAUSE_S = 0.08
 MAX_LIFE_S = 12

@@ -13,8 +13,14 @@ from itertools import repeat
 import pytest
 
 from tests.helpers import wait_until
-from tests.soak.limits import HEADROOM, assert_unfinished_headers_are_cut_off, open_socket, promptly
-from tests.soak.servers import MIB, PATIENCE_S, running
+from tests.processes import PATIENCE_S, ServerProcess
+from tests.soak.limits import (
+    HEADROOM,
+    MIB,
+    assert_unfinished_headers_are_cut_off,
+    open_socket,
+    promptly,
+)
 from tests.web import fetch, metric
 
 pytestmark = pytest.mark.long
@@ -55,7 +61,8 @@ def server(byte_model, tmp_path_factory):
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # For both ends of 4,096 connections.
     flags = ("--port", "0", "--device", "cpu", "--device-size", "4MiB", "--host-size", "4MiB")
-    with running(tmp_path_factory.mktemp("serve") / "log", "serve", byte_model, *flags) as server:
+    log = tmp_path_factory.mktemp("serve") / "log"
+    with ServerProcess(log, "serve", byte_model, *flags) as server:
         assert has_room(server.url, 2)  # Starts torch's threads, whose stacks count as memory.
         server.cap_memory(HEADROOM)
         yield server

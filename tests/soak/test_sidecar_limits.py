@@ -17,8 +17,8 @@ from radixkv.sidecar.generated import sidecar_pb2 as pb
 from radixkv.sidecar.generated.sidecar_pb2_grpc import SidecarStub
 from radixkv.sidecar.handover import Handover
 from tests.helpers import Engine, prompt, wait_until
-from tests.soak.limits import HEADROOM, assert_unfinished_headers_are_cut_off, promptly
-from tests.soak.servers import MIB, PATIENCE_S, running
+from tests.processes import PATIENCE_S, ServerProcess
+from tests.soak.limits import HEADROOM, MIB, assert_unfinished_headers_are_cut_off, promptly
 from tests.web import fetch, metric
 
 pytestmark = pytest.mark.long
@@ -61,7 +61,7 @@ def headroom():
 def sidecar(tmp_path, socket_path, headroom):
     """After each test, it must serve both kinds of client as if nothing had happened."""
     flags = ("--listen", f"unix:{socket_path},127.0.0.1:0", "--http", "127.0.0.1:0")
-    with running(tmp_path / "log", "sidecar", "--host-size", "4MiB", *flags) as server:
+    with ServerProcess(tmp_path / "log", "sidecar", "--host-size", "4MiB", *flags) as server:
         server.cap_memory(headroom)
         yield server
         wait_until(lambda: not metric(server.url, "pins"))

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import radixkv
-from tests.sidecar.processes import SidecarProcess
+from tests.processes import ServerProcess
 
 BUDGET = 64 << 20
 LIMIT = 1.1 * BUDGET + (64 << 20)
@@ -42,7 +42,8 @@ def test_so_does_a_sidecar(mode, folder, socket_path, tmp_path, cleanup):
 
     listen = f"unix:{socket_path}" if mode == "local" else "127.0.0.1:0"
     sizes = ("--host-size", BUDGET, "--disk-size", 2 * BUDGET)
-    sidecar = SidecarProcess(tmp_path / "log", "--listen", listen, "--disk-path", folder, *sizes)
+    flags = ("--listen", listen, "--disk-path", folder, *sizes)
+    sidecar = ServerProcess(tmp_path / "log", "sidecar", *flags)
     cleanup.callback(sidecar.kill)
     process = Path(f"/proc/{sidecar.process.pid}")
     before = peak()

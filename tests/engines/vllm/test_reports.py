@@ -7,7 +7,7 @@ import pytest
 from tests.engines.vllm.faults import flip_a_bit
 from tests.engines.vllm.models import BLOCK_BYTES, prompt
 from tests.helpers import wait_until
-from tests.sidecar.processes import SidecarProcess
+from tests.processes import ServerProcess
 from tests.web import metric
 
 
@@ -15,7 +15,7 @@ from tests.web import metric
 def sidecar(tmp_path, socket_path, folder, cleanup):
     flags = ["--listen", f"unix:{socket_path}", "--http", "127.0.0.1:0", "--host-size", "32MiB"]
     flags += ["--disk-path", folder, "--disk-size", "32MiB"]
-    sidecar = SidecarProcess(tmp_path / "sidecar.log", *flags)
+    sidecar = ServerProcess(tmp_path / "sidecar.log", "sidecar", *flags)
     cleanup.callback(sidecar.kill)
     return sidecar
 

@@ -21,7 +21,7 @@ import radixkv
 from tests.engines.vllm.faults import flip_a_bit
 from tests.engines.vllm.server import Server
 from tests.helpers import EXAMPLES
-from tests.sidecar.processes import SidecarProcess
+from tests.processes import ServerProcess
 
 pytestmark = [pytest.mark.download, pytest.mark.timeout(600)]
 
@@ -70,7 +70,7 @@ def store(sockets, prompts, expected, tmp_path_factory):
     disk = tmp_path_factory.mktemp("kv")
     flags = ["--listen", f"unix:{sockets}/kv.sock", "--host-size", "512MiB"]
     flags += ["--disk-path", str(disk), "--disk-size", "512MiB"]
-    sidecar = SidecarProcess(sockets / "sidecar.log", *flags)
+    sidecar = ServerProcess(sockets / "sidecar.log", "sidecar", *flags)
     try:
         with Server(MODEL, sockets, *FLAGS) as first:
             saved = first.complete(prompts.long)

@@ -1,5 +1,6 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -17,6 +18,12 @@ from tests.invariants import check_settled
 from tests.modes import every_mode
 
 TOKENS = prompt(1, 40)
+
+
+@pytest.fixture(autouse=True)
+def patient_lookups(monkeypatch):
+    """A busy machine must not turn a hit into a miss. test_outages.py tests the deadline."""
+    monkeypatch.setattr("radixkv.tiers.shared.tier.LOOKUP_DEADLINE_S", 15)
 
 
 def saved(machine, tokens=TOKENS, settings=None, **labels):
@@ -133,11 +140,14 @@ def test_a_load_during_a_clear_does_not_bring_blocks_back(machine, backend, monk
     assert (during, engine.lookup(TOKENS), backend.names()) == ([{}], {}, [])
 
 
-def test_many_hashes_are_found_in_a_few_rounds(machine):
+def test_many_hashes_are_found_in_a_few_rounds(machine, monkeypatch):
     keys = [n.to_bytes(8) for n in range(5000)]
     Engine(store := machine()).cache.put(keys[:30], range(30))
     store.flush()
-    assert Engine(machine()).cache.exists(keys) == [True] * 30 + [False] * 4970
+    bucket = (other := machine())._backend._sharing._tier._bucket
+    monkeypatch.setattr(bucket, "find", find := Mock(wraps=bucket.find))
+    assert Engine(other).cache.exists(keys) == [True] * 30 + [False] * 4970
+    assert 0 < find.call_count <= 8
 
 
 def test_what_is_unused_expires_and_use_renews_heads(machine, backend):

@@ -19,6 +19,7 @@ test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-long: $(INSTALLED)
+	tests/shared/install-servers
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m long
 
 test-engines:

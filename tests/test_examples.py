@@ -19,6 +19,7 @@ def test_new_engine(tmp_path):
 
 
 @pytest.mark.download
+@pytest.mark.long
 def test_transformers(tmp_path):
     cold, warm = (
         [line.split(": Hit") for line in run_example("transformers_generate.py", tmp_path)]

@@ -25,6 +25,7 @@ def check_table(output):
 
 
 @pytest.mark.download
+@pytest.mark.long
 def test_the_demo_hits_every_tier_on_the_real_model(tmp_path):
     document = tmp_path / "notes.txt"
     document.write_text("Water the [bold]ferns[/red] on Monday and the roses on Friday.\n" * 4)
@@ -32,6 +33,7 @@ def test_the_demo_hits_every_tier_on_the_real_model(tmp_path):
 
 
 @pytest.mark.download
+@pytest.mark.long
 def test_a_model_without_a_chat_template_and_with_a_short_context(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
     tokenizer.chat_template = None

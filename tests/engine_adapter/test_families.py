@@ -49,7 +49,13 @@ def test_tiny_models(open_store, open_decoder, tmp_path, monkeypatch, family, de
 
 @pytest.mark.download
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        pytest.param("openai-community/gpt2", marks=pytest.mark.long),
+    ],
+)
 def test_real_models(open_store, open_decoder, name, device):
     encode = transformers.AutoTokenizer.from_pretrained(name).encode
     story = "The keeper of the lighthouse counted the ships that passed each night. " * 8

@@ -24,6 +24,7 @@ DEPLOY = Path(__file__).parents[2] / "deploy"
 
 
 @pytest.mark.download
+@pytest.mark.long
 def test_a_real_chat_goes_on_from_disk_after_a_restart(tmp_path, folder):
     model, log = "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "log"
     sizes = ("--host-size", "64MiB", "--device-size", "64MiB", "--disk-size", "64MiB")

@@ -115,6 +115,7 @@ def test_a_body_that_never_arrives_gives_up_its_place(serve, monkeypatch):
     assert chat(server.client).choices
 
 
+@pytest.mark.long
 def test_a_client_that_stops_reading_gives_up_its_places(serve, monkeypatch):
     monkeypatch.setattr(gate, "SEND_DEADLINE_S", 0.2)
     server = serve(max_requests=25)

@@ -13,9 +13,10 @@ import pytest
 from radixkv.sidecar.server import Sidecar
 from radixkv.sidecar.settings import SidecarSettings
 from tests.engine_adapter.models import prompt
-from tests.processes import command
+from tests.processes import ServerProcess
 from tests.serving.calls import cached, complete
-from tests.serving.test_deployed import running
+
+pytestmark = pytest.mark.long
 
 
 @pytest.mark.parametrize("kind", ["cluster", "s3"])
@@ -23,9 +24,9 @@ def test_each_turn_on_another_server(backend, byte_model, tmp_path, cleanup):
     flags = ("--port", 0, "--model-name", "tiny", "--host-size", "16MiB", "--device-size", "16MiB")
 
     def serve(number):
-        arguments = command("serve", byte_model, *flags, "--shared", backend.url)
-        url = cleanup.enter_context(running(arguments, tmp_path / f"{number}", r"ready on (\S+),"))
-        return openai.OpenAI(base_url=url, api_key="none", max_retries=0)
+        arguments = ("serve", byte_model, *flags, "--shared", backend.url)
+        server = cleanup.enter_context(ServerProcess(tmp_path / f"{number}", *arguments))
+        return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
 
     with ThreadPoolExecutor() as threads:
         servers = list(threads.map(serve, range(3)))

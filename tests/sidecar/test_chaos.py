@@ -5,9 +5,12 @@ import subprocess
 import sys
 import time
 
+import pytest
+
 from tests.helpers import BLOCK, Engine, prompt, wait_until
 
 
+@pytest.mark.long
 def test_sixteen_clients_and_a_sidecar_killed_and_paused_at_random(
     start_sidecar, connect, socket_path, free_port, folder, tmp_path, cleanup
 ):

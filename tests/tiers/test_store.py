@@ -182,6 +182,7 @@ def test_flush_covers_saves_in_the_background(open_store):
 
 
 @pytest.mark.parametrize("disk_size", [None, 60 * BLOCK])
+@pytest.mark.long
 def test_many_threads_on_tiny_tiers_never_see_a_wrong_byte(open_store, disk_size):
     store = open_store(24 * BLOCK, disk_size)
 

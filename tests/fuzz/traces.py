@@ -11,12 +11,12 @@ from unittest.mock import patch
 import pyarrow as pa
 from pyarrow import parquet
 
-from radixkv.cli.replay import _table
 from radixkv.core import text_file
 from radixkv.core.settings import POLICIES
 from radixkv.insight.replay.json_values import json_values
 from radixkv.insight.replay.readers import Reader
 from radixkv.insight.replay.study import study
+from radixkv.insight.replay.table import table as lines_of
 from radixkv.insight.replay.trace import Trace
 from radixkv.insight.request_log import SCHEMA
 from tests.fuzz.targets import FLOATS, INTEGERS
@@ -105,7 +105,7 @@ def check_json_lines(path, data):
 def check_study(trace, token_bytes):
     found = study(trace, [CAPACITY_TOKENS], POLICIES, lambda each, _: each, token_bytes=token_bytes)
     json.dumps(found, allow_nan=False)
-    assert len(list(_table(found))) == 3 + len(POLICIES)
+    assert len(list(lines_of(found))) == 3 + len(POLICIES)
     for result in found["results"]:
         assert 0 <= result["hit_rate"] <= result["optimum"] <= found["ceiling"] <= 1
         assert all(number >= 0 for number in result.values() if isinstance(number, int))

@@ -17,14 +17,15 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.engines.vllm.engine import CACHED_BY_SOURCE, Answer, connector
 from tests.helpers import wait_until
 
+VLLM_SERVE = (Path(sys.executable).with_name("vllm"), "serve")
 _numbers = count()
 
 
 class Server:
-    def __init__(self, model, sockets: Path, *flags, cached=True):
+    def __init__(self, model, sockets: Path, *flags, cached=True, program=VLLM_SERVE):
         socket = sockets / f"vllm-{next(_numbers)}.sock"
         self._log = socket.with_suffix(".log")
-        command = [Path(sys.executable).with_name("vllm"), "serve", model, "--uds", socket, *flags]
+        command = [*program, model, "--uds", socket, *flags]
         command += ["--enforce-eager", "--enable-prompt-tokens-details"]
         if cached:
             command += ["--kv-transfer-config", json.dumps(connector(sockets / "kv.sock"))]
@@ -33,6 +34,7 @@ class Server:
                 command,
                 stdout=log,
                 stderr=log,
+                cwd=sockets,
                 env=os.environ | {"VLLM_SERVER_DEV_MODE": "1"},  # For /reset_prefix_cache.
                 start_new_session=True,
             )

@@ -219,3 +219,10 @@ def test_the_offline_example_reuses_its_first_run(run_sidecar, socket_path):
 
     (cold, answer), again = run(), run()
     assert (cold, again) == ("0", ("256", answer))
+
+
+def test_the_serving_example_reuses_a_prompt(socket_path, prompts, expected):
+    example = {"program": [EXAMPLES / "vllm_serve.sh"], "cached": False}  # It has its own flags.
+    with Server(MODEL, socket_path.parent, *FLAGS, **example) as server:
+        assert_misses_and_then_hits(server, prompts.long)
+        server.complete(prompts.long).assert_same(expected.long)

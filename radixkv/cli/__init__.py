@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import Any
 
 from radixkv.cli import clear, demo, replay, serve, sidecar, stats, verify
 from radixkv.core.errors import Error
@@ -19,12 +20,19 @@ COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    """Takes no abbreviated flags, since a flag added later could make one ambiguous."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="radixkv", description="A prefix cache and tiered KV store for LLM inference."
     )
     parser.add_argument("--version", action="version", version=f"radixkv {version('radixkv')}")
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = parser.add_subparsers(dest="command", required=True, parser_class=_Parser)
     for name, module in COMMANDS.items():
         summary = module.__doc__
         module.add_arguments(commands.add_parser(name, help=summary, description=summary))

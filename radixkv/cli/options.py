@@ -8,6 +8,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
 
+from radixkv.core.parsers import parse_path
 from radixkv.core.settings import Settings
 from radixkv.core.text_file import read_text
 from radixkv.sidecar.address import DEFAULT_ADDRESS
@@ -38,7 +39,7 @@ def add_settings(parser: argparse.ArgumentParser, kind: type[Settings]) -> None:
 def read_settings(arguments: argparse.Namespace, kind: type[S]) -> S:
     names = [each.name for each in fields(kind)]
     path = arguments.config or os.environ.get(f"{PREFIX}CONFIG")
-    given = (_from_file(Path(path), names) if path else {}) | _from_variables(names)
+    given = (_from_file(parse_path(path, "--config"), names) if path else {}) | _from_variables(names)
     flags = {name: value for name in names if (value := getattr(arguments, name)) is not None}
     return kind.parse(**given | flags)
 
@@ -81,7 +82,7 @@ def _from_variables(names: list[str]) -> dict[str, str]:
         if name in names:
             given[name] = value
         elif name not in _OTHER_VARIABLES and (
-            close := difflib.get_close_matches(name, names, 1, _NEAR_MISS)
+            close := difflib.get_close_matches(name, [*names, *_OTHER_VARIABLES], 1, _NEAR_MISS)
         ):
             raise ValueError(
                 f"{variable} is not a setting; did you mean {PREFIX}{close[0].upper()}?"

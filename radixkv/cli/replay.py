@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
     from radixkv.insight.replay.study import study
 
     logging.basicConfig(format="radixkv replay: %(message)s")
-    capacities = [_tokens(n, "--capacity-tokens") for n in _listed(arguments.capacity_tokens)]
+    capacities = _capacities(arguments.capacity_tokens or "")
     policies = [one_of(*POLICIES)(name, "--policy") for name in _listed(arguments.policy)]
     host_tokens = arguments.host_tokens and _tokens(arguments.host_tokens, "--host-tokens")
     block_tokens = arguments.block_tokens and parse_count(arguments.block_tokens, "--block-tokens")
@@ -96,8 +96,16 @@ def _listed(text: str | None) -> list[str]:
     return list(dict.fromkeys(part.strip() for part in text.split(","))) if text else []
 
 
+def _capacities(text: str) -> list[int]:
+    if grouped := re.search(r"(?<![^, ])[0-9]{1,3}(,[0-9]{3})+(?![^, ])", text):
+        raise ValueError(
+            f"--capacity-tokens must be a count such as 2048000 or 2M, not {grouped[0]!r}; "
+            "if those are separate counts, put a space after each comma"
+        )
+    return [_tokens(count, "--capacity-tokens") for count in _listed(text)]
+
+
 def _tokens(text: str, name: str) -> int:
-    """A leading zero is refused, since it shows that commas were meant to group digits."""
     found = re.fullmatch(r"([1-9][0-9_]{0,14}(?:\.[0-9]+)?)([kMG]?)", text.replace("K", "k"))
     if found is None:
         raise ValueError(f"{name} must be a count such as 2048000 or 2M, not {text!r}")

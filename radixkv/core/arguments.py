@@ -1,10 +1,11 @@
 """Checks of what callers pass in, and its conversion to the forms used inside."""
 
+import re
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     import torch
 
 Integers: TypeAlias = "Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor"
+T = TypeVar("T")
 
 TOKEN_DTYPE = np.dtype("<u4")
 TOKEN_LIMIT = 2**32
@@ -29,6 +31,18 @@ def retention_seconds(seconds: object) -> float:
     if not (isinstance(seconds, Real) and 0 < float(seconds) <= MAX_RETENTION_S):
         raise ValueError(f"seconds must be above 0 and at most {MAX_RETENTION_S}, not {seconds!r}")
     return float(seconds)
+
+
+def has_lone_surrogate(text: str) -> bool:
+    """JSON can spell one, but UTF-8 cannot, so tokenizers reject it."""
+    return re.search("[\ud800-\udfff]", text) is not None
+
+
+def listed(values: Iterable[T], name: str, of: str) -> list[T]:
+    """Refuses what iterates but would mislead: text, a dict's keys, or a set's arbitrary order."""
+    if isinstance(values, str | bytes | Mapping | Set) or not isinstance(values, Iterable):
+        raise ValueError(f"{name} must be a list of {of}, not {type(values).__name__}")
+    return list(values)
 
 
 def index_array(values: Integers, name: str, limit: int = TOKEN_LIMIT) -> NDArray[np.uint32]:

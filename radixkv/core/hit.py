@@ -10,6 +10,10 @@ class Hit:
 
     by_tier: dict[str, int] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.by_tier, dict):
+            raise ValueError(f"by_tier must be a dict such as {{'host': 96}}, not {self.by_tier!r}")
+
     @property
     def tokens(self) -> int:
         return sum(self.by_tier.values())

@@ -7,21 +7,26 @@ from numbers import Integral
 Size = int | str
 
 _PREFIXES = "kmgtp"
-_SIZE = re.compile(rf"([0-9]+\.?[0-9]*|\.[0-9]+)\s*(?:([{_PREFIXES}])(i?))?b?", re.IGNORECASE)
+_SIZE = re.compile(rf"([0-9]+\.?[0-9]*|\.[0-9]+)\s*(?:([{_PREFIXES}])(i?))?(b?)", re.IGNORECASE)
+_LEAST_WITHOUT_UNIT = 4096
+"""Engines take such numbers as gigabytes. As bytes, one would shrink a disk tier to nothing."""
 
 
 def parse_size(size: Size, name: str) -> int:
     """Return `size` in bytes. K, M and G are powers of 1000; Ki, Mi and Gi of 1024."""
     if isinstance(size, str) and (match := _SIZE.fullmatch(size.strip())):
-        number, prefix, binary = match.groups()
+        number, prefix, binary, byte = match.groups()
+        has_unit = bool(prefix or byte)
         power = _PREFIXES.index(prefix.lower()) + 1 if prefix else 0
         count = int(Decimal(number) * (1024 if binary else 1000) ** power)
     elif isinstance(size, Integral | float) and not isinstance(size, bool) and size % 1 == 0:
-        count = int(size)
+        count, has_unit = int(size), False
     else:
         raise ValueError(f"{name} must be bytes or text such as '512MiB' or '1.5 GB', not {size!r}")
     if count <= 0:
         raise ValueError(f"{name} must be at least one byte, not {size!r}")
+    if count < _LEAST_WITHOUT_UNIT and not has_unit:
+        raise ValueError(f"{name} is only {count} bytes; did you mean {str(size).strip()}GiB?")
     return count
 
 

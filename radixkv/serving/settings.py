@@ -17,8 +17,10 @@ class ApiKey(NamedTuple):
 
 def _parse_api_keys(given: Any, name: str) -> tuple[ApiKey, ...]:
     texts = given if isinstance(given, list) else [given]
-    pairs = [part.partition("=") for text in texts for part in str(text).split(",")]
-    if not pairs or not all(tenant.strip() and key for tenant, _, key in pairs):
+    parts = [part for text in texts for part in (text if isinstance(text, str) else "").split(",")]
+    pairs = [part.partition("=") for part in parts]
+    # A bare key in base64 ends in "==", and must not pass for a tenant whose key is "=".
+    if not pairs or not all(tenant.strip() and key.strip("= ") for tenant, _, key in pairs):
         raise ValueError(f"{name} must be TENANT=KEY, or several with commas between")
     keys = tuple(ApiKey(tenant.strip(), parse_token(key, name)) for tenant, _, key in pairs)
     if len({each.key for each in keys}) < len(set(keys)):

@@ -1,6 +1,7 @@
 """Turns prompts into tokens, and single tokens into their bytes."""
 
 import re
+from radixkv.core.arguments import has_lone_surrogate
 from collections.abc import Sequence
 from functools import cache
 
@@ -63,7 +64,7 @@ class Vocabulary:
             raise ApiError(400, "this model has no tokenizer: send token ids", param=param)
         if len(text) > self._max_characters:  # It cannot fit, and would be slow to tokenize.
             raise self._too_long(f"{len(text)} characters", param)
-        if re.search("[\ud800-\udfff]", text):
+        if has_lone_surrogate(text):
             raise ApiError(400, f"{param} has half of a surrogate pair", param=param)
         tokens = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return self._fitting(list(tokens), param)

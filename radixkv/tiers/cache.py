@@ -175,7 +175,7 @@ class Cache(Index):
 
         `parent` is the hash of the block before the first. It lets tails be evicted first.
         """
-        scope = self._hash_scope(keys if parent is None else [parent, *keys], salt, adapter)
+        scope = self._hash_scope(keys, salt, adapter, parent)
         chain = [parent or b"", *keys]
         if len(set(chain)) < len(chain):
             raise ValueError(

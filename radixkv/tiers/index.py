@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 
 from radixkv.core.arguments import (
+    listed,
     TOKEN_DTYPE,
     Integers,
     index_array,
@@ -47,9 +48,14 @@ class Index:
         adapters: Sequence[Label] | None = None,
     ) -> list[Hit]:
         """`lookup` for each prompt, with its own salt and adapter, in one round trip."""
-        labels = [[None] * len(prompts) if given is None else given for given in (salts, adapters)]
-        if any(isinstance(given, Label) or len(given) != len(prompts) for given in labels):
-            raise ValueError("salts and adapters must be lists with one entry for each prompt")
+        prompts = listed(prompts, "prompts", "prompts")
+        each = "labels, with one entry for each prompt"
+        labels = [
+            [None] * len(prompts) if given is None else listed(given, name, each)
+            for name, given in (("salts", salts), ("adapters", adapters))
+        ]
+        if any(len(given) != len(prompts) for given in labels):
+            raise ValueError(f"salts and adapters must be lists of {each}")
         prefixes = list(map(self._prefix, prompts, *labels))
         with self._calls.blocking():
             return list(map(self._hit, self._backend.match(prefixes)))
@@ -127,8 +133,13 @@ class Index:
         key = packed[: len(packed) - len(packed) % self.block_tokens].tobytes()
         return Prefix(Scope.of(self.identity, salt, adapter), key)
 
-    def _hash_scope(self, keys: Sequence[bytes], salt: Label, adapter: Label) -> Scope:
-        if isinstance(keys, Label) or not all(isinstance(key, bytes) and key for key in keys):
+    def _hash_scope(
+        self, keys: Sequence[bytes], salt: Label, adapter: Label, parent: bytes | None = None
+    ) -> Scope:
+        is_list = isinstance(keys, Sequence) and not isinstance(keys, Label)
+        if is_list and parent is not None:
+            keys = [parent, *keys]
+        if not (is_list and all(isinstance(key, bytes) and key for key in keys)):
             raise ValueError("keys must be a list of block hashes, each as bytes")
         widths = sorted(set(map(len, keys))) or [1]
         if len(widths) > 1:

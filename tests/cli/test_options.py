@@ -2,6 +2,7 @@ import argparse
 
 import pytest
 
+from radixkv.cli import main
 from radixkv.cli.options import add_settings, read_settings
 from radixkv.sidecar.settings import SidecarSettings
 
@@ -23,12 +24,24 @@ def read(tmp_path, monkeypatch):
 
 
 def test_flags_beat_variables_which_beat_the_file(read):
-    file = 'host-size = 1\nttl = "2h"\nsalt_quota = 0.5\nlisten = ["unix:/a", "[::1]:9"]'
+    file = 'host-size = 10000\nttl = "2h"\nsalt_quota = 0.5\nlisten = ["unix:/a", "[::1]:9"]'
     settings = read(
-        "--host-size", "3KiB", file=file, HOST_SIZE="2", SALT_QUOTA="10%", PORT="tcp://k8s"
+        "--host-size", "3KiB", file=file, HOST_SIZE="2KiB", SALT_QUOTA="10%", PORT="tcp://k8s"
     )
     assert (settings.host_size, settings.salt_quota, settings.ttl) == (3072, 0.1, 7200)
     assert list(map(str, settings.addresses)) == ["unix:/a", "[::1]:9"]
+
+
+def test_the_file_may_be_named_from_home(read, tmp_path, monkeypatch):
+    (tmp_path / "home.toml").write_text('host_size = "3KiB"')
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert read(CONFIG="~/home.toml").host_size == 3072
+
+
+def test_a_flag_may_not_be_abbreviated(capsys):
+    with pytest.raises(SystemExit):
+        main(["verify", "--hel", "folder"])
+    assert "unrecognized arguments: --hel" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -49,6 +62,8 @@ def test_a_file_as_windows_saves_it(read, encoding):
             {"HOSTSIZE": "1GiB"},
             "RADIXKV_HOSTSIZE is not a setting; did you mean RADIXKV_HOST_SIZE",
         ),
+        ((), {"CONFIGS": "kv.toml"}, "did you mean RADIXKV_CONFIG"),
+        (("--disk-path", "kv", "--disk-size", "20"), {}, "did you mean 20GiB"),
         (("--listen", "kv.sock"), {}, "unix:PATH or HOST:PORT"),
         (("--listen", "localhost:70000"), {}, "unix:PATH or HOST:PORT"),
         (("--listen", "unix:/" + "x" * 110), {}, "10 bytes too long"),

@@ -37,7 +37,7 @@ def replay(tmp_path, capsys):
 
 
 def test_lru_the_optimum_and_the_ceiling_are_those_of_plain_references(replay):
-    found = replay(lines(ROWS), "--policy", "lru", "--capacity-tokens", "5120,102.4k,1M")
+    found = replay(lines(ROWS), "--policy", "lru", "--capacity-tokens", "5120,102.4k, 1M")
     assert found["ceiling"] == reference_lru(PROMPTS, 10**6) * 512 / TOKENS
     for result, capacity in zip(found["results"], (10, 200, 1953), strict=True):
         assert result["hit_rate"] == reference_lru(PROMPTS, capacity) * 512 / TOKENS
@@ -110,6 +110,7 @@ def test_a_bad_file_is_named_with_its_line_and_cause(replay, content, cause):
     ("flags", "cause"),
     [
         (("--capacity-tokens", "2,048,000"), "must be a count such as"),
+        (("--capacity-tokens", "1M,16,384"), "not '16,384'; if those are separate counts"),
         (("--policy", "arc"), "must be lru or adaptive"),
         (("--plot", "other-trace.jsonl"), "must end in .png"),
         (("--disk-write-budget", "1TB"), "needs --host-tokens"),

@@ -8,7 +8,7 @@ from radixkv.core.sizes import format_size, parse_size
     ("size", "expected"),
     [
         (4096, 4096),
-        (np.int64(7), 7),
+        (np.int64(7000), 7000),
         (4e9, 4 * 10**9),
         ("4096", 4096),
         ("100B", 100),
@@ -30,6 +30,12 @@ def test_sizes_as_people_write_them(size, expected):
 def test_a_bad_size_is_named(size):
     with pytest.raises(ValueError, match="host_size"):
         parse_size(size, "host_size")
+
+
+@pytest.mark.parametrize(("size", "meant"), [(20, "20GiB"), ("20", "20GiB"), ("1.5", "1.5GiB")])
+def test_a_small_number_is_taken_for_a_forgotten_unit(size, meant):
+    with pytest.raises(ValueError, match=f"disk_size is only .* did you mean {meant}"):
+        parse_size(size, "disk_size")
 
 
 def test_formatting():

@@ -87,6 +87,8 @@ def test_streamed_text_and_stop_strings():
         assert decoder.tokenizer.decode(generation.result().token_ids) == generation.result().text
         (result,) = decoder.generate(["1, 2, 3, 4,"], stop=["never", ", 7"])
         assert (result.text, result.finish_reason) == (" 5, 6", "stop")
+        with pytest.raises(ValueError, match="half of a surrogate pair"):
+            decoder.submit("\ud83e")
 
 
 @pytest.mark.download
@@ -116,6 +118,8 @@ def test_text_never_splits_a_character_or_leaks_a_stop_string(stop, expected):
         ([[1.5]], {}, "integers"),
         ([1, 2, 3], {}, r"prompts\[0\] must be a list"),
         ("text", {}, "list of prompts"),
+        ({"input_ids": [[1, 2]]}, {}, "list of prompts.*not dict"),
+        ({(1, 2), (3, 4)}, {}, "list of prompts.*not set"),
         (["text"], {}, "no tokenizer"),
         ([[1] * 513], {}, "513 tokens, past the context length of 512"),
         ([[1] * 90], {}, "need room for 121 tokens, but device_size holds only 100"),
@@ -141,7 +145,7 @@ def test_a_bad_request_names_its_cause(open_decoder, prompts, options, cause):
     ("settings", "cause"),
     [
         ({"device_size": "big"}, "device_size must be"),
-        ({"device_size": 100}, "one block of this model takes 2 KiB"),
+        ({"device_size": "100B"}, "one block of this model takes 2 KiB"),
         ({"device_size": "900TiB"}, "there is only"),
         ({"dtype": "int8"}, "dtype must be"),
         ({"device": "cuda:99"}, "no device cuda:99"),
@@ -153,7 +157,23 @@ def test_bad_settings_name_their_cause(open_decoder, settings, cause):
         open_decoder(**settings)
 
 
+@pytest.mark.parametrize("error", [RuntimeError, SystemExit])
+def test_a_watcher_that_raises_harms_no_request(open_decoder, caplog, error):
+    def fail():
+        raise error("the event loop is closed")
+
+    decoder = open_decoder()
+    watched, other = decoder.submit_many([prompt(1, 20), prompt(2, 20)], max_tokens=200)
+    watched.watch(fail)
+    with pytest.raises(ValueError, match="must be a function"):
+        other.watch(None)
+    assert len(watched.result(60).tokens) == len(other.result(60).tokens) == 200
+    assert [record.exc_info[0] for record in caplog.records] == [error]
+
+
 def test_a_broken_checkpoint_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="text or a path, not None"):
+        radixkv.Decoder.from_pretrained(None)
     with pytest.raises(radixkv.ModelError, match="cannot load"):
         radixkv.Decoder.from_pretrained(tmp_path)
     config = save_model(tmp_path) / "config.json"

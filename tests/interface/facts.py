@@ -5,8 +5,11 @@
 
 import argparse
 import ast
+import asyncio
 import inspect
-from contextlib import closing
+import io
+import json
+from contextlib import closing, redirect_stdout
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 
@@ -15,13 +18,14 @@ from prometheus_client.parser import text_string_to_metric_families
 from starlette.testclient import TestClient
 
 import radixkv
-from radixkv.cli import COMMANDS
+from radixkv.cli import COMMANDS, main
 from radixkv.core.stats import Faults, Stats, TierStats
 from radixkv.engine_adapter.decoder.generation import Generation, Result, Token
 from radixkv.engine_adapter.decoder.options import Options
 from radixkv.engine_adapter.transformers import CachedGenerate
 from radixkv.insight.insight import Insight
 from radixkv.insight.routes import Monitor
+from radixkv.serving.job import Job
 from radixkv.serving.schema import ChatRequest, CompletionRequest
 from radixkv.serving.server import application
 from radixkv.serving.settings import ServeSettings
@@ -31,6 +35,7 @@ from radixkv.tiers.calls import Transfer
 from radixkv.tiers.driver import Driver
 
 RELEASED = Path(__file__).with_name("released.txt")
+LOG = Path(__file__).parents[1] / "formats/version-1/log"
 
 RETURNED = (Faults, Generation, Result, Stats, TierStats, Token, Transfer)
 """Calls return these. Their attributes are public, and their modules and constructors are not."""
@@ -122,6 +127,7 @@ def http_facts():
     app = application(NoModel(), "model", settings)
     for path, methods in app.openapi()["paths"].items():
         yield from (f"route {method.upper()} {path}" for method in methods)
+    yield f"route GET {app.openapi_url}"
     for body in (ChatRequest, CompletionRequest):
         needed = [name for name, each in body.model_fields.items() if each.is_required()]
         yield f"body {body.__name__} needs {', '.join(needed)}"
@@ -130,12 +136,31 @@ def http_facts():
     with closing(Insight(settings)) as insight, closing(Driver(settings, insight)) as driver:
         app.router.routes += (routes := Monitor(insight, driver).routes(None))
         metrics = TestClient(app).get("/metrics").text
+        yield from key_facts("health", TestClient(app).get("/health").json())
     yield from (f"route GET {r.path}" for r in routes if not r.path.startswith("/dashboard/"))
     for family in text_string_to_metric_families(metrics):
         for name, labels, *_ in family.samples:
             shown = ",".join(f"{k}={v}" for k, v in sorted(labels.items()) if k != "le")
             if not name.endswith(("_count", "_sum")):
                 yield f"metric {family.type} {name}{{{shown}}}"
+
+
+def key_facts(name, value):
+    if isinstance(value, list):
+        yield from key_facts(f"{name}[]", value[0])
+    elif isinstance(value, dict):
+        for key, inner in value.items():
+            yield f"json {name}.{key}"
+            yield from key_facts(f"{name}.{key}", inner)
+
+
+def answer_facts():
+    generation = Generation(lambda: None)
+    generation._publish(None, Result([], "stop", radixkv.Hit(), None))
+    yield from key_facts("usage", asyncio.run(Job([[1]], [generation]).usage()))
+    with redirect_stdout(io.StringIO()) as printed:
+        main(["replay", str(LOG), "--json", "--policy=lru", "--capacity-tokens=8"])
+    yield from key_facts("replay", json.loads(printed.getvalue()))
 
 
 def proto_facts():
@@ -158,7 +183,7 @@ def proto_facts():
 
 
 def current():
-    kinds = (python_facts, adapter_facts, command_facts, http_facts, proto_facts)
+    kinds = (python_facts, adapter_facts, command_facts, http_facts, answer_facts, proto_facts)
     return {fact for kind in kinds for fact in kind()}
 
 

@@ -115,6 +115,8 @@ def test_stats_clear_and_verify(start_sidecar, connect, flags, folder, capsys):
     assert json.loads(run("stats", *at, "--json"))["disk"]["used_bytes"] == 200 * BLOCK
     assert re.search(r"capacity +4 MiB +8 MiB", run("stats", *at))
     assert "say what to clear" in run("clear", *at, status=1)
+    assert "given 2 times" in run("clear", *at, "--salt", "a", "--salt", "b", status=1)
+    assert "name that the engine logged" in run("clear", *at, "--model", "another")
     assert "Cleared 100 blocks" in run("clear", *at, "--salt", "b")
     assert "in use" in run("verify", folder, status=1)
     sidecar.kill()

@@ -91,8 +91,11 @@ def test_a_key_needs_every_rank(open_store):
         (["text"], "bytes"),
         ([b""], "bytes"),
         ([b"a", b"a"], "repeat"),
+        ({b"a", b"b"}, "must be a list"),
+        (iter([b"a", b"b"]), "must be a list"),
     ],
 )
-def test_bad_keys_are_named(open_store, bad, cause):
+@pytest.mark.parametrize("parent", [None, b"p"])
+def test_bad_keys_are_named(open_store, bad, cause, parent):
     with pytest.raises(ValueError, match=cause):
-        HashEngine(open_store()).cache.put(bad, [0, 1])
+        HashEngine(open_store()).cache.put(bad, [0, 1], parent=parent)

@@ -117,8 +117,9 @@ def test_a_scheduler_looks_up_many_prompts_without_pages(open_store):
     )
     expected = [{"host": 5}, {}, {}] + [{"host": 5}] * 3 + [{"host": 2}] * 1500
     assert list(map(blocks_by_tier, hits)) == expected
-    with pytest.raises(ValueError, match="one entry for each"):
-        index.lookup_many([TOKENS], "x")
+    for salts in ("x", {"x"}, {"x": TOKENS}, ["x", "y"]):
+        with pytest.raises(ValueError, match="one entry for each"):
+            index.lookup_many([TOKENS], salts)
 
 
 def test_prefetch_brings_what_fits_into_ram(open_store):

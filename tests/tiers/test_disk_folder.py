@@ -190,7 +190,7 @@ def test_other_files_in_the_folder_are_left_alone(folder, open_store):
     assert (folder / "index" / "notes").read_text() == "precious"
 
 
-def test_the_disk_tier_can_be_resized(saved, open_store):
+def test_the_disk_tier_can_be_resized(saved, open_store, caplog):
     with radixkv.open("1MiB", saved) as store:
         assert store.stats().disk.capacity_bytes == 16 << 20
     for size, blocks in (("32MiB", 10), (7 * BLOCK, 7)):
@@ -198,6 +198,13 @@ def test_the_disk_tier_can_be_resized(saved, open_store):
             assert Engine(store).load(TOKENS) == {"disk": blocks}
             check_settled(store)
     assert (saved / "radixkv.slots").stat().st_size == 7 * BLOCK
+    assert caplog.text.count("shrinks") == caplog.text.count("from 32 MiB to 56 KiB") == 1
+
+
+def test_a_size_without_its_unit_costs_no_block(saved, open_store):
+    with pytest.raises(ValueError, match="did you mean 20GiB"):
+        open_store(disk_size=20)
+    assert Engine(open_store()).load(TOKENS) == {"disk": 10}
 
 
 def test_the_oldest_blocks_go_first_after_a_restart(open_store):

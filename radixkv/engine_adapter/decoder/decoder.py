@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 
-from radixkv.core.arguments import Integers, index_array, whole_number
+from radixkv.core.arguments import Integers, has_lone_surrogate, index_array, listed, whole_number
 from radixkv.core.errors import Error
 from radixkv.core.namespace import Identity, Scope
 from radixkv.core.sizes import Size, parse_size
@@ -78,6 +78,8 @@ class Decoder:
         device_bytes = parse_size(device_size, "device_size")
         block_tokens = whole_number(block_tokens, "block_tokens", minimum=1)
         step_tokens = whole_number(step_tokens, "step_tokens", minimum=1)
+        if not isinstance(name_or_folder, str | os.PathLike):
+            raise ValueError(f"name_or_folder must be text or a path, not {name_or_folder!r:.40}")
         if not isinstance(store, Store | None):
             raise ValueError(f"store must come from radixkv.open or connect, not be {store!r:.40}")
         checkpoint = load_checkpoint(os.fspath(name_or_folder), dtype, device)
@@ -107,8 +109,7 @@ class Decoder:
 
         The samples of a prompt share its blocks, take consecutive seeds, and count as one request.
         """
-        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
-            raise ValueError("prompts must be a list of prompts, even if there is only one")
+        prompts = listed(prompts, "prompts", "prompts, even if there is only one")
         named = {f"prompts[{i}]": prompt for i, prompt in enumerate(prompts)}
         return self._start(named, whole_number(n, "n", minimum=1), options)
 
@@ -171,6 +172,8 @@ class Decoder:
         if isinstance(prompt, str):
             if self.tokenizer is None:
                 raise ValueError(f"{name} is text, but this model has no tokenizer")
+            if has_lone_surrogate(prompt):
+                raise ValueError(f"{name} has half of a surrogate pair")
             return self._tokens(name, list(self.tokenizer.encode(prompt)))
         tokens: list[int] = index_array(prompt, name, self._vocabulary).tolist()
         if not tokens:

@@ -1,5 +1,6 @@
 """A request as its caller sees it."""
 
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -9,6 +10,8 @@ from typing import Literal
 from radixkv.core.errors import Error
 from radixkv.core.hit import Hit
 from radixkv.core.outcome import Miss
+
+logger = logging.getLogger(__name__)
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -65,6 +68,8 @@ class Generation:
 
     def watch(self, changed: Callable[[], object]) -> None:
         """Have the decoder's thread call `changed` after each further token, and at the end."""
+        if not callable(changed):
+            raise ValueError(f"changed must be a function, not {changed!r:.40}")
         self._watchers.append(changed)
 
     def result(self, timeout_s: float | None = None) -> Result:
@@ -88,8 +93,12 @@ class Generation:
                 self.tokens.append(token)
             self._outcome = self._outcome or outcome
             self._changed.notify_all()
-        for changed in self._watchers:
-            changed()
+        for changed in list(self._watchers):
+            try:
+                changed()
+            except BaseException:  # Even SystemExit: this thread serves every request.
+                logger.exception("a watcher raised, and will not be called again")
+                self._watchers.remove(changed)
 
     def _wait_for_token(self, index: int) -> Token | None:
         with self._changed:

@@ -10,6 +10,7 @@ import numpy as np
 
 from radixkv.core.errors import DiskError, describe
 from radixkv.core.namespace import block_digest
+from radixkv.core.sizes import format_size
 from radixkv.core.slots import DISK_SLOT, Bytes, Offsets
 from radixkv.radix.node import Run, Slots
 from radixkv.tiers.disk import records
@@ -44,6 +45,9 @@ class DiskTier:
                 opened.callback(self._index.close)
                 old_bytes = folder.slots.stat().st_size if folder.slots.exists() else 0
                 self.size_bytes = size_bytes or old_bytes or DEFAULT_SIZE_BYTES
+                if self.size_bytes < old_bytes:
+                    sizes = map(format_size, (old_bytes, self.size_bytes))
+                    logger.warning("%s shrinks from %s to %s, and may lose blocks", path, *sizes)
                 self.recovery = self._recover(min(old_bytes, self.size_bytes), path)
                 self._file = SlotFile(folder.slots, self.size_bytes)
                 opened.callback(self._file.close)

@@ -39,7 +39,9 @@ def add_settings(parser: argparse.ArgumentParser, kind: type[Settings]) -> None:
 def read_settings(arguments: argparse.Namespace, kind: type[S]) -> S:
     names = [each.name for each in fields(kind)]
     path = arguments.config or os.environ.get(f"{PREFIX}CONFIG")
-    given = (_from_file(parse_path(path, "--config"), names) if path else {}) | _from_variables(names)
+    given = (_from_file(parse_path(path, "--config"), names) if path else {}) | _from_variables(
+        names
+    )
     flags = {name: value for name in names if (value := getattr(arguments, name)) is not None}
     return kind.parse(**given | flags)
 

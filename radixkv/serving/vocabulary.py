@@ -1,7 +1,6 @@
 """Turns prompts into tokens, and single tokens into their bytes."""
 
 import re
-from radixkv.core.arguments import has_lone_surrogate
 from collections.abc import Sequence
 from functools import cache
 
@@ -9,6 +8,7 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from radixkv.core.arguments import has_lone_surrogate
 from radixkv.serving.errors import ApiError
 from radixkv.serving.schema import Message
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 
 from radixkv.core.arguments import (
-    listed,
     TOKEN_DTYPE,
     Integers,
     index_array,
+    listed,
     retention_seconds,
     whole_number,
 )

@@ -307,7 +307,7 @@ def test_generating_goes_on_without_a_store(model, open_store, socket_path):
         pair = Pair(model, absent)
         assert pair(STORY) == pair(STORY) == [{}]
     assert pair(STORY) == [{}]
-    cramped = Pair(model, open_store(BLOCK_BYTES // 2, None))
+    cramped = Pair(model, open_store(f"{BLOCK_BYTES // 2}B", None))
     assert cramped(STORY) == cramped(STORY) == [{}]
 
 

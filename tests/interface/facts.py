@@ -154,10 +154,14 @@ def key_facts(name, value):
             yield from key_facts(f"{name}.{key}", inner)
 
 
-def answer_facts():
+async def empty_usage():
     generation = Generation(lambda: None)
     generation._publish(None, Result([], "stop", radixkv.Hit(), None))
-    yield from key_facts("usage", asyncio.run(Job([[1]], [generation]).usage()))
+    return await Job([[1]], [generation]).usage()
+
+
+def answer_facts():
+    yield from key_facts("usage", asyncio.run(empty_usage()))
     with redirect_stdout(io.StringIO()) as printed:
         main(["replay", str(LOG), "--json", "--policy=lru", "--capacity-tokens=8"])
     yield from key_facts("replay", json.loads(printed.getvalue()))

@@ -57,9 +57,10 @@ def load_checkpoint(
         unmoved = _folder_of(name) == folder  # A hub name can move to a new revision meanwhile.
     if missing := sorted(report["missing_keys"]):
         raise ModelError(f"{name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
+    tokenizer = load_tokenizer(name)  # First, since fetching it adds files to the folder.
     identity = fingerprint(model, folder if unmoved else None, began_ns)
     run_aside(lambda: pack_weights(model))
-    return Checkpoint(model.eval(), load_tokenizer(name), identity)
+    return Checkpoint(model.eval(), tokenizer, identity)
 
 
 def load_config(name: str) -> transformers.PreTrainedConfig:

@@ -63,6 +63,7 @@ def test_a_sidecar_sees_device_hits_and_its_absence_is_a_reason(
     assert metric(second.url, "miss_tokens_total")["unavailable"] == 192
     assert metric(second.url, "store_up") == 0
     assert fetch(f"{second.url}/dashboard/data").json()["health"]["status"] == "degraded"
+    assert "out of reach" in fetch(f"{second.url}/health").json()["store_problem"]
 
 
 def test_tls_and_a_busy_port(serve, tmp_path):

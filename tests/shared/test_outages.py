@@ -15,7 +15,7 @@ from tests.helpers import Engine, prompt, wait_until
 from tests.invariants import check_settled
 from tests.shared.servers import AWS, free_ports, start_in
 from tests.shared.test_shared import TOKENS, saved
-from tests.web import program
+from tests.web import fetch, program
 
 
 @pytest.mark.parametrize("mode", ["local"])
@@ -45,6 +45,18 @@ def test_an_outage_costs_one_timeout_and_hits_resume(machine, backend, fail, rec
 
     wait_until(lambda: store.stats().shared_problem is None and hits_resume(), 90)
     assert "hunter2" not in caplog.text
+
+
+@pytest.mark.parametrize(("kind", "mode"), [("valkey", "local")])
+def test_health_names_an_outage(machine, backend, cleanup):
+    store = machine(http="127.0.0.1:0")
+    backend.processes[-1].pause()
+    cleanup.callback(backend.processes[-1].resume)
+    assert Engine(store).load(TOKENS) == {}
+    wait_until(lambda: store.stats().shared_problem)
+    health = fetch(f"{store.sidecar.url}/health").json()
+    assert (health["status"], health["disk_problem"]) == ("degraded", None)
+    assert "no answer" in health["shared_problem"]
 
 
 def test_after_a_flush_of_the_backend_the_next_save_fills_it(machine, backend):

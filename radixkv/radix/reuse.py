@@ -22,7 +22,9 @@ PRIOR_REUSES = 64
 
 
 def age_bucket(age: int) -> int:
-    return min(max((age * age).bit_length() - 2, 0), AGE_COUNT - 1)
+    """Each eviction calls this for every class, and `min` and `max` would double its time."""
+    bucket = (age * age).bit_length() - 2
+    return 0 if bucket < 0 else bucket if bucket < AGE_COUNT else AGE_COUNT - 1
 
 
 class ReuseModel:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,6 +23,8 @@ T = TypeVar("T")
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_CACHED_WORDS = 1024
+"""A word takes up to 8 KiB, in each thread that encodes. The library would keep 10,000."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,10 @@ def load_tokenizer(name: str) -> transformers.PreTrainedTokenizerBase | None:
         # Given no files, transformers makes up an empty tokenizer.
         if not any(_find(name, file) for file in _TOKENIZER_FILES):
             return None
-        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    with suppress(AttributeError):  # Only some kinds of tokenizer have a cache.
+        tokenizer.backend_tokenizer.model._resize_cache(_CACHED_WORDS)
+    return tokenizer
 
 
 def run_aside(task: Callable[[], T]) -> T:

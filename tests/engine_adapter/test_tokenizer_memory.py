@@ -1,0 +1,23 @@
+import subprocess
+import sys
+
+SCRIPT = """
+import os, random, sys
+from pathlib import Path
+from radixkv.engine_adapter.decoder.checkpoint import load_tokenizer
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+tokenizer, letters = load_tokenizer(sys.argv[1]), random.Random(0)
+before = resident_bytes()
+for _ in range(6000):
+    assert len(tokenizer.encode("".join(letters.choices("ACGT", k=250)))) == 250
+print(resident_bytes() - before)
+"""
+
+
+def test_long_words_that_never_recur_are_not_all_kept(byte_model):
+    """All of them take 47 MiB. It runs apart, since memory that other tests freed would hide it."""
+    grown_bytes = int(subprocess.check_output([sys.executable, "-c", SCRIPT, byte_model]))
+    assert grown_bytes < 16 << 20

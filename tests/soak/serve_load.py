@@ -7,6 +7,7 @@ from contextlib import closing
 
 import numpy as np
 
+from radixkv.insight.rewrites import MAX_TOKENS
 from tests.processes import PATIENCE_S
 
 PAUSE_S = 0.7
@@ -39,6 +40,13 @@ def run_user(url, seed, stop):
     return user.tally
 
 
+def fill_history(url):
+    """And the tokenizer's cache. Both are bounded, but users take most of a run to fill them."""
+    user, tokens = _User(url.removeprefix("http://"), np.random.default_rng(1 << 32)), 0
+    while tokens < 1.1 * MAX_TOKENS:  # Only whole blocks are kept.
+        tokens += user.vary_a_prompt()
+
+
 def _text(seed, length):
     return np.random.default_rng(seed).integers(97, 123, length, np.uint8).tobytes().decode()
 
@@ -63,6 +71,12 @@ class _User:
         prompts = [shared + self._new_text(800) for _ in range(self._up_to(5))]
         n = int(self.random.choice([1, 1, 2, 3, 8]))
         self._ask("completions", n * len(prompts), prompt=prompts, n=n, temperature=0.8, top_p=0.9)
+
+    def vary_a_prompt(self):
+        """Many prompts for little compute. Returns their tokens."""
+        prompts = [f"{_text(0, 600)} {self._new_text(250):x<32}" for _ in range(8)]
+        self._ask("completions", len(prompts), prompt=prompts, max_tokens=1)
+        return sum(map(len, prompts))
 
     def recheck(self):
         """Whichever tier a prompt comes from, the model must make the same of it."""
@@ -101,7 +115,7 @@ class _User:
             json.loads(at.removeprefix(b"data:")) for at in content.split(b"\n") if b"{" in at
         ]
         usage = chunks[-1]["usage"]
-        assert usage["completion_tokens"] == choices * max_tokens, usage
+        assert usage["completion_tokens"] == choices * body["max_tokens"], usage
         self.tally.update(f"{tier} hit" for tier in usage["radixkv"]["hit_tokens"])
         return chunks
 

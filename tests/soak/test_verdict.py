@@ -19,9 +19,10 @@ HEALTHY = Sample(
 )
 
 
-def judge(**added):
+def judge(history_was_full=False, **added):
     columns = (column + added.get(name, 0) for name, column in HEALTHY._asdict().items())
-    return [each.split(" from ")[0] for each in complaints(list(map(Sample, *columns)))]
+    found = complaints(list(map(Sample, *columns)), history_was_full=history_was_full)
+    return [each.split(" from ")[0] for each in found]
 
 
 def test_warming_up_and_swinging_are_flat():
@@ -37,6 +38,15 @@ def test_history_excuses_only_what_it_can_hold():
     assert judge(memory_mib=30 * TIME, prompt_tokens=1e7 * TIME) == []
     assert judge(memory_mib=30 * TIME, prompt_tokens=1e6 * TIME) == ["memory_mib grew"]
     assert judge(memory_mib=60 * TIME, prompt_tokens=1e9 * TIME) == ["memory_mib grew"]
+
+
+def test_a_full_history_excuses_nothing():
+    found = judge(history_was_full=True, memory_mib=30 * TIME, prompt_tokens=1e7 * TIME)
+    assert found == ["memory_mib grew"]
+
+
+def test_work_before_the_run_does_not_count():
+    assert judge(times_capacity=50 - 21 * TIME) == judge(times_capacity=-21 * TIME) != []
 
 
 def test_too_little_work_fails():

@@ -33,27 +33,29 @@ class Trend(NamedTuple):
     tolerance: float
 
 
-def trends(samples):
+def trends(samples, *, history_was_full=False):
     quarter = len(samples) // 4
     early, late = (
         Sample(*map(median, zip(*window, strict=True)))
         for window in (samples[quarter : 2 * quarter], samples[-quarter:])
     )
     tolerances = dict(TOLERANCES)
-    tolerances["memory_mib"] += _history_mib(late.prompt_tokens - early.prompt_tokens)
+    if not history_was_full:
+        tolerances["memory_mib"] += _history_mib(late.prompt_tokens - early.prompt_tokens)
     return {
         name: Trend(getattr(early, name), getattr(late, name), tolerance)
         for name, tolerance in tolerances.items()
     }
 
 
-def complaints(samples):
+def complaints(samples, *, history_was_full=False):
+    measures = trends(samples, history_was_full=history_was_full)
     found = [
         f"{name} grew from {early:.1f} to {late:.1f}, by more than {tolerance:.1f}"
-        for name, (early, late, tolerance) in trends(samples).items()
+        for name, (early, late, tolerance) in measures.items()
         if late - early > tolerance
     ]
-    if (written := samples[-1].times_capacity) < TIMES_CAPACITY:
+    if (written := samples[-1].times_capacity - samples[0].times_capacity) < TIMES_CAPACITY:
         found.append(f"only {written:.1f} times the capacity was written, not {TIMES_CAPACITY}")
     return found
 

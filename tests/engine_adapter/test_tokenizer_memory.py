@@ -2,18 +2,15 @@ import subprocess
 import sys
 
 SCRIPT = """
-import os, random, sys
-from pathlib import Path
+import random, sys
+from bench.index import memory_bytes
 from radixkv.engine_adapter.decoder.checkpoint import load_tokenizer
 
-def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
 tokenizer, letters = load_tokenizer(sys.argv[1]), random.Random(0)
-before = resident_bytes()
+before = memory_bytes()
 for _ in range(6000):
     assert len(tokenizer.encode("".join(letters.choices("ACGT", k=250)))) == 250
-print(resident_bytes() - before)
+print(memory_bytes() - before)
 """
 
 

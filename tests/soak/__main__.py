@@ -52,14 +52,14 @@ class Subject:
         if len(self.samples) % (SAMPLES // PRINTED_SAMPLES) == 1:
             print_row(self.name, (f"{value:.1f}".removesuffix(".0") for value in sample))
 
-    def judge(self, expected, *, history_was_full=False):
+    def judge(self, expected):
         """Prints a summary of a finished run, and returns what was wrong with it."""
         tally = sum((client.result() for client in self.clients), Counter())
         print(f"\n{self.name}:", ", ".join(f"{event} {n}" for event, n in sorted(tally.items())))
         print_row("", ("second quarter", "last quarter", "may grow by"))
-        for measure, trend in trends(self.samples, history_was_full=history_was_full).items():
+        for measure, trend in trends(self.samples).items():
             print_row(measure, (f"{value:.1f}" for value in trend))
-        found = complaints(self.samples, history_was_full=history_was_full)
+        found = complaints(self.samples)
         found += [f"the load had no {event}" for event in expected if not tally[event]]
         with suppress(AssertionError):
             wait_until(lambda: not metric(self.server.url, "pins"))
@@ -111,8 +111,7 @@ def soak(minutes, folder, stack):
         for subject in (sidecar, serve):
             subject.sample((time.monotonic() - start) / 60)
     stop.set()
-    found = sidecar.judge(sidecar_load.EXPECTED)
-    return found + serve.judge(serve_load.EXPECTED, history_was_full=True)
+    return sidecar.judge(sidecar_load.EXPECTED) + serve.judge(serve_load.EXPECTED)
 
 
 def main():

@@ -19,10 +19,9 @@ HEALTHY = Sample(
 )
 
 
-def judge(history_was_full=False, **added):
+def judge(**added):
     columns = (column + added.get(name, 0) for name, column in HEALTHY._asdict().items())
-    found = complaints(list(map(Sample, *columns)), history_was_full=history_was_full)
-    return [each.split(" from ")[0] for each in found]
+    return [each.split(" from ")[0] for each in complaints(list(map(Sample, *columns)))]
 
 
 def test_warming_up_and_swinging_are_flat():
@@ -41,7 +40,7 @@ def test_history_excuses_only_what_it_can_hold():
 
 
 def test_a_full_history_excuses_nothing():
-    found = judge(history_was_full=True, memory_mib=30 * TIME, prompt_tokens=1e7 * TIME)
+    found = judge(memory_mib=30 * TIME, prompt_tokens=4.6e6 + 1e7 * TIME)
     assert found == ["memory_mib grew"]
 
 

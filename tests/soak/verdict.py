@@ -33,14 +33,14 @@ class Trend(NamedTuple):
     tolerance: float
 
 
-def trends(samples, *, history_was_full=False):
+def trends(samples):
     quarter = len(samples) // 4
     early, late = (
         Sample(*map(median, zip(*window, strict=True)))
         for window in (samples[quarter : 2 * quarter], samples[-quarter:])
     )
     tolerances = dict(TOLERANCES)
-    if not history_was_full:
+    if samples[0].prompt_tokens < MAX_TOKENS:  # Otherwise a warm-up has filled the history.
         tolerances["memory_mib"] += _history_mib(late.prompt_tokens - early.prompt_tokens)
     return {
         name: Trend(getattr(early, name), getattr(late, name), tolerance)
@@ -48,11 +48,10 @@ def trends(samples, *, history_was_full=False):
     }
 
 
-def complaints(samples, *, history_was_full=False):
-    measures = trends(samples, history_was_full=history_was_full)
+def complaints(samples):
     found = [
         f"{name} grew from {early:.1f} to {late:.1f}, by more than {tolerance:.1f}"
-        for name, (early, late, tolerance) in measures.items()
+        for name, (early, late, tolerance) in trends(samples).items()
         if late - early > tolerance
     ]
     if (written := samples[-1].times_capacity - samples[0].times_capacity) < TIMES_CAPACITY:

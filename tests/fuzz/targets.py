@@ -7,7 +7,14 @@ blindly would seldom get past the syntax, `mutate(data, random)` changes a value
 
 import math
 
-BYTE_TARGETS = ("disk_records", "shared_objects", "traces", "sidecar_requests", "grpc_frames")
+BYTE_TARGETS = (
+    "disk_records",
+    "shared_objects",
+    "state_files",
+    "traces",
+    "sidecar_requests",
+    "grpc_frames",
+)
 
 INTEGERS = [
     *range(5),

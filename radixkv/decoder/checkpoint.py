@@ -59,7 +59,8 @@ def load_checkpoint(
     weights_dtype, began_ns = _choose_dtype(dtype, target), time.time_ns()
     source = _read_source(name)
     load = _load_dequantized if source.quantization else _load_text_model
-    with loading(name):
+    # A weight that was made in a caller's inference mode could not be given new data.
+    with loading(name), torch.inference_mode(False):
         folder = folder_of(name)
         model, report = load(name, source, weights_dtype)
         run_aside(lambda: _take_weights(model, target))

@@ -112,6 +112,12 @@ def test_a_plain_checkpoint_keeps_the_fingerprint_that_stored_caches_have(tmp_pa
     assert load(folder).fingerprint == fingerprint(reference(folder), None, 0)
 
 
+def test_a_model_loads_the_same_in_a_callers_inference_mode(tmp_path):
+    with torch.inference_mode():
+        inside = load(save_model(tmp_path / "one", "deepseek_v2"))
+    assert inside.fingerprint == load(save_model(tmp_path / "two", "deepseek_v2")).fingerprint
+
+
 def test_qwen_is_published_with_fused_experts_and_a_draft_layer(tmp_path):
     expected = wrapper_reference(save_wrapper(tmp_path, "qwen3_5_moe"))
     draft = {"mtp.layers.0.self_attn.q_proj.weight": torch.ones(2, 2)}

@@ -17,6 +17,7 @@ Label = str | bytes | None
 MAX_LABEL_BYTES = 16 << 10
 MAX_KEY_BYTES = 16 << 20
 """Bounds a prefix to 4,194,304 tokens."""
+MAX_BLOCK_BYTES = 1 << 40
 MAX_RANKS = 256
 
 
@@ -71,7 +72,7 @@ class Identity:
             label_bytes(text, name)
         if not self.model:
             raise ValueError("model must name the weights, and is empty")
-        limits = {"block_bytes": 1 << 40, "block_tokens": 1 << 20, "ranks": MAX_RANKS}
+        limits = {"block_bytes": MAX_BLOCK_BYTES, "block_tokens": 1 << 20, "ranks": MAX_RANKS}
         for name, limit in limits.items():
             if whole_number(getattr(self, name), name, minimum=1) > limit:
                 raise ValueError(f"{name} must be at most {limit}, not {getattr(self, name)}")

@@ -11,7 +11,7 @@ from operator import itemgetter
 import numpy as np
 from msgspec import Struct, field
 
-from radixkv.core.namespace import Namespace, block_digest
+from radixkv.core.namespace import MAX_BLOCK_BYTES, Namespace, block_digest
 from radixkv.core.slots import DISK_SLOT, Offsets, stored_size
 from radixkv.radix.node import Run
 from radixkv.tiers.disk.database import DamagedIndex
@@ -133,6 +133,8 @@ class Recovery:
         if self._namespace is None and (named := record.namespace):
             if not (named.key_bytes and named.block_bytes):
                 raise DamagedIndex("a namespace has empty blocks", drive.number)
+            if named.block_bytes > MAX_BLOCK_BYTES:  # Compressed, they could still fit the file.
+                return self._count_damage()
             self._namespace = named if drive.records.name(named.digest) == space else None
         namespace, digest = self._namespace, block_digest(record.parent, record.block_key)
         if digest in self._level or (namespace and drive.clears.cover(namespace)):

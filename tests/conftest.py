@@ -24,6 +24,16 @@ with suppress(ModuleNotFoundError):  # Engines' environments use these fixtures,
     settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    help_text = "where the decoders run, in tests that name no device"
+    parser.addoption("--decoder-device", choices=("cpu", "cuda"), default="cpu", help=help_text)
+
+
+@pytest.fixture
+def decoder_device(request):
+    return request.config.getoption("--decoder-device")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")

@@ -13,11 +13,13 @@ from radixkv.decoder.cuda import tuning
 triton = pytest.importorskip("triton")
 attention = pytest.importorskip("radixkv.decoder.cuda.attention")
 recurrence = pytest.importorskip("radixkv.decoder.cuda.recurrence")
+float8_kernel = pytest.importorskip("radixkv.transfer.float8_kernel")
 interpreter = pytest.importorskip("triton.runtime.interpreter")
 
 KERNELS = {
     attention: ("store_entries", "attend_task", "merge_parts"),
     recurrence: ("convolve", "scan"),
+    float8_kernel: ("convert_groups",),
 }
 
 
@@ -104,6 +106,8 @@ def tune_as_if_on_cuda(monkeypatch, buckets=(1, 4, 8)):
     monkeypatch.setattr(tuned_step, "CpuTuning", tuning.CudaTuning)
     monkeypatch.setattr(tuning, "CudaCapture", lambda: Recording.capture)
     monkeypatch.setattr(tuning, "BUCKETS", buckets)
+    real = tuning.CudaTuning.stages  # A recording cannot see what compiled code does.
+    monkeypatch.setattr(tuning.CudaTuning, "stages", lambda self: real(self)[:2])
     properties = SimpleNamespace(multi_processor_count=4, major=8)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
 

@@ -1,7 +1,7 @@
 """Copies between pages on a GPU and slots in host memory, through a buffer on the GPU."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,6 +15,7 @@ from radixkv.transfer.segments import Segments
 from radixkv.transfer.streams import CopyStream, Marker
 
 if TYPE_CHECKING:
+    from radixkv.transfer.float8_kernel import Float8Kernel
     from radixkv.transfer.kernel import PageKernel
 
 logger = logging.getLogger(__name__)
@@ -41,19 +42,17 @@ class DeviceCopier:
         self._buffered_bytes = self._slot_bytes + (slot_size(exact_bytes) if codec else 0)
         self._staging = staging.staging_on(stream.device)
         self._kernel: PageKernel | None = None
+        self._float8_kernel: Float8Kernel | None = None
         if segments := Segments.of(pages):
             with stream.ordered(stream.mark()), self._or_fall_back():
-                from radixkv.transfer import kernel  # The only thing to need Triton.
-
-                self._kernel = kernel.PageKernel(segments, stream.device)
-                self._kernel.compile()
+                self._compile_kernels(segments)
 
     def copy(
         self, ids: Offsets, slots: Offsets, memory: Bytes, after: Marker, to_pages: bool
     ) -> None:
         """Half goes on each of two streams, so that one's DMA runs during the other's kernel."""
         step = max(1, staging.BUFFER_BYTES // self._buffered_bytes)
-        if self._codec:
+        if self._codec and not self._float8_kernel:
             step = min(step, self._codec.batch_blocks)
         lanes, size_bytes = 2 if len(ids) > step else 1, step * self._buffered_bytes
         # Nothing is waited for until all is queued.
@@ -64,6 +63,21 @@ class DeviceCopier:
             ):
                 streams.enter_context(self._stream.ordered(after, lane))
                 self._queue(some_ids, some_slots, memory, self._divide(buffer, step), to_pages)
+
+    def _compile_kernels(self, segments: Segments) -> None:
+        """Now, so that no load waits for the compiler."""
+        from radixkv.transfer import float8_kernel, kernel  # They alone need Triton.
+
+        self._kernel = kernel.PageKernel(segments, self._stream.device)
+        self._kernel.compile()
+        if self._codec:
+            self._float8_kernel = float8_kernel.Float8Kernel(self._codec)
+            scratch = torch.zeros(
+                self._buffered_bytes, dtype=torch.uint8, device=self._stream.device
+            )
+            stored, exact = self._divide(scratch, 1)
+            self._float8_kernel.encode(exact, stored)
+            self._float8_kernel.decode(stored, exact)
 
     def _divide(self, buffer: torch.Tensor, blocks: int) -> _Batch:
         stored = buffer[: blocks * self._slot_bytes].view(blocks, -1)
@@ -87,8 +101,7 @@ class DeviceCopier:
         stored, exact = (rows[: len(slots)] for rows in buffer)
         if not to_pages:
             self._move(ids, exact, to_pages)
-            if self._codec:
-                self._codec.encode(exact, stored)
+            self._convert(lambda codec: codec.encode(exact, stored))
         for run in contiguous_runs(slots, self._slot_bytes):
             rows = slot_rows(memory, slots[run], self._slot_bytes)
             if to_pages:
@@ -96,9 +109,16 @@ class DeviceCopier:
             else:
                 self._stream.download(rows, stored[run])
         if to_pages:
-            if self._codec:
-                self._codec.decode(stored, exact)
+            self._convert(lambda codec: codec.decode(stored, exact))
             self._move(ids, exact, to_pages)
+
+    def _convert(self, by: "Callable[[Float8Codec | Float8Kernel], None]") -> None:
+        if kernel := self._float8_kernel:
+            with self._or_fall_back():
+                by(kernel)
+                return
+        if self._codec:
+            by(self._codec)
 
     def _move(self, ids: torch.Tensor, blocks: torch.Tensor, to_pages: bool) -> None:
         if kernel := self._kernel:
@@ -118,4 +138,4 @@ class DeviceCopier:
             yield
         except Exception as error:
             logger.warning("copying pages with torch, which is slower. Triton failed: %r", error)
-            self._kernel = None
+            self._kernel = self._float8_kernel = None

@@ -23,11 +23,11 @@ MAX_GROUP_VALUES, MIN_GROUP_VALUES = 64, 32
 HOST_TILE_VALUES = 256 << 10
 """What is converted at once, so that the temporaries stay in the CPU's cache."""
 DEVICE_TILE_VALUES = 2 << 20
-"""Not measured. It bounds the temporaries on a GPU, where each tile is some 30 kernel launches."""
+"""It bounds the temporaries on a GPU, if Triton fails and torch has to convert."""
 
-_MANTISSA_BITS = 3
-_TOP_EXPONENT = 14
-_INFINITY, _NAN, _SIGN = 0x78, 0x7F, 0x80
+MANTISSA_BITS = 3
+TOP_EXPONENT = 14
+INFINITY, NAN, SIGN = 0x78, 0x7F, 0x80
 
 
 class _Float(NamedTuple):
@@ -47,7 +47,7 @@ class _Float(NamedTuple):
 
     @property
     def dropped_bits(self) -> int:
-        return self.mantissa_bits - _MANTISSA_BITS
+        return self.mantissa_bits - MANTISSA_BITS
 
 
 _FLOATS = {
@@ -58,7 +58,7 @@ _FLOATS = {
 CONVERTIBLE_DTYPES = frozenset(_FLOATS)
 
 
-class _Tile(NamedTuple):
+class Tile(NamedTuple):
     """Consecutive groups of one dtype and size, and the bytes of a block that they take."""
 
     source: _Float
@@ -85,6 +85,8 @@ class Float8Codec:
         values = sum(math.prod(page.shape[1:]) for page in pages)
         tile_values = HOST_TILE_VALUES if pages[0].is_cpu else DEVICE_TILE_VALUES
         self._tiles = list(_tiles(pages, values, tile_values))
+        self.runs = list(_tiles(pages, values, values))
+        """The largest tiles there can be, for a kernel."""
         self.block_bytes = self._tiles[-1].scales.stop
         self.batch_blocks = max(1, tile_values // values)
         """The most blocks that one call should take."""
@@ -111,11 +113,11 @@ def check_convertible(pages: Sequence[torch.Tensor]) -> None:
 
 def _encode(xp: ModuleType, source: _Float, bits: Array, codes: Array, scales: Array) -> None:
     magnitudes = bits & source.magnitude_mask
-    flags = (bits < 0).view(xp.uint8) * _SIGN
+    flags = (bits < 0).view(xp.uint8) * SIGN
     largest_finite = source.infinity - (1 << source.dropped_bits)
     if _may_exceed(magnitudes, largest_finite):
-        flags |= (magnitudes == source.infinity).view(xp.uint8) * _INFINITY
-        flags |= (magnitudes > source.infinity).view(xp.uint8) * _NAN
+        flags |= (magnitudes == source.infinity).view(xp.uint8) * INFINITY
+        flags |= (magnitudes > source.infinity).view(xp.uint8) * NAN
         magnitudes *= magnitudes < source.infinity  # So that they have no say in the scale.
         xp.clip(magnitudes, 0, largest_finite, out=magnitudes)
 
@@ -126,27 +128,27 @@ def _encode(xp: ModuleType, source: _Float, bits: Array, codes: Array, scales: A
     magnitudes += (1 << (source.dropped_bits - 1)) - 1
     magnitudes >>= source.dropped_bits
 
-    largest_exponents = xp.amax(magnitudes, axis=-1, keepdims=True) >> _MANTISSA_BITS
-    exponents = xp.clip(largest_exponents - _TOP_EXPONENT, 0, 255)
+    largest_exponents = xp.amax(magnitudes, axis=-1, keepdims=True) >> MANTISSA_BITS
+    exponents = xp.clip(largest_exponents - TOP_EXPONENT, 0, 255)
     scales[...] = exponents
-    magnitudes -= exponents << _MANTISSA_BITS
-    codes[...] = xp.clip(magnitudes, 0, _INFINITY - 1, out=magnitudes)  # Underflows become zero.
+    magnitudes -= exponents << MANTISSA_BITS
+    codes[...] = xp.clip(magnitudes, 0, INFINITY - 1, out=magnitudes)  # Underflows become zero.
     codes |= flags
 
 
 def _decode(xp: ModuleType, source: _Float, bits: Array, codes: Array, scales: Array) -> None:
     bits[...] = codes.view(xp.int8)  # Widening it copies the sign into the float's sign bit.
-    unsigned = bits & (_SIGN - 1)
+    unsigned = bits & (SIGN - 1)
     bits &= ~source.magnitude_mask
 
     exponents = xp.empty_like(bits[..., :1])
     exponents[...] = scales
     magnitudes = xp.sign(unsigned)  # Zero stays zero at any scale.
-    magnitudes *= exponents << _MANTISSA_BITS
+    magnitudes *= exponents << MANTISSA_BITS
     magnitudes += unsigned
     magnitudes <<= source.dropped_bits
-    if _may_exceed(unsigned, _INFINITY - 1):
-        magnitudes = xp.where(unsigned < _INFINITY, magnitudes, magnitudes | source.infinity)
+    if _may_exceed(unsigned, INFINITY - 1):
+        magnitudes = xp.where(unsigned < INFINITY, magnitudes, magnitudes | source.infinity)
     bits |= magnitudes
 
 
@@ -159,17 +161,17 @@ def _library(array: Array) -> ModuleType:
     return torch if isinstance(array, torch.Tensor) else np
 
 
-def _tiles(pages: Sequence[torch.Tensor], values: int, tile_values: int) -> Iterator[_Tile]:
+def _tiles(pages: Sequence[torch.Tensor], values: int, tile_values: int) -> Iterator[Tile]:
     """A stored block has the codes of all its `values`, and then all the scales."""
     exact, codes, scales = slice(0, 0), slice(0, 0), slice(0, values)
     runs = ((page.dtype, *run) for page in pages for run in _groups(page.shape[1:]))
     for (dtype, size), alike in groupby(runs, key=lambda run: run[:2]):
-        groups, step = sum(count for *_, count in alike), tile_values // size
+        groups, step = sum(count for *_, count in alike), -(-tile_values // size)
         for at in range(0, groups, step):
             count = min(step, groups - at)
             exact = _following(exact, count * size * dtype.itemsize)
             codes, scales = _following(codes, count * size), _following(scales, count)
-            yield _Tile(_FLOATS[dtype], size, exact, codes, scales)
+            yield Tile(_FLOATS[dtype], size, exact, codes, scales)
 
 
 def _groups(page_shape: Sequence[int]) -> Iterator[tuple[int, int]]:

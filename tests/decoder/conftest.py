@@ -5,6 +5,7 @@ import pytest
 from radixkv.decoder.cpu import tuning
 from radixkv.decoder.cpu.code_cache import CodeCache
 from radixkv.decoder.cpu.kernels import load_operators
+from radixkv.decoder.cuda.tuning import CudaTuning
 from radixkv.decoder.runner import Runner
 from radixkv.engine_adapter.families import has_experts
 from radixkv.transfer.pages import Pages
@@ -23,8 +24,10 @@ def operators():
 
 
 @pytest.fixture
-def step_kind():
+def step_kind(decoder_device):
     """Tests parametrize this. The compiled step adds nothing to the kernels that most could see."""
+    if decoder_device == "cuda":
+        return "graphs"
     return "kernels" if tuning.compiler() else "plain"
 
 
@@ -33,6 +36,9 @@ def open_decoder(open_any_decoder, step_kind, request, monkeypatch):
     """Its decoders run the step of `step_kind` from their first request."""
     if step_kind != "plain":
         monkeypatch.delenv("TORCH_COMPILE_DISABLE")
+    if step_kind == "graphs":
+        real = CudaTuning.stages
+        monkeypatch.setattr(CudaTuning, "stages", lambda self: real(self)[:2])
     if step_kind == "kernels":
         request.getfixturevalue("operators")
         real = tuning.CpuTuning.stages
@@ -44,7 +50,7 @@ def open_decoder(open_any_decoder, step_kind, request, monkeypatch):
         status = decoder.step_status()
         assert status.problem is None
         model = decoder._loop.runner.tuned._tuning._model
-        may_be_uncaptured = step_kind == "graphs" and has_experts(model)
+        may_be_uncaptured = model.device.type == "cuda" and has_experts(model)
         assert status.kind == step_kind or (may_be_uncaptured and status.kind == "kernels")
         return decoder
 

@@ -61,6 +61,14 @@ def test_tiny_models_compiled(open_store, open_decoder, tmp_path, monkeypatch, f
     test_tiny_models(open_store, open_decoder, tmp_path, monkeypatch, family, "cpu")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("step_kind", ["compiled"])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "olmo3", "qwen3_5_text", "mamba2"])
+def test_tiny_models_in_fused_graphs(open_store, open_decoder, tmp_path, monkeypatch, family):
+    """They have each kind of norm: before and after a layer, of each head, and gated."""
+    test_tiny_models(open_store, open_decoder, tmp_path, monkeypatch, family, "cuda")
+
+
 @pytest.mark.download
 @pytest.mark.parametrize(
     ("name", "device", "step_kind"),

@@ -18,10 +18,10 @@ def plain_llama(llama):
 
 
 @pytest.fixture
-def open_decoder(llama, cleanup):
+def open_decoder(llama, cleanup, decoder_device):
     def open_decoder(store=None, model=llama, blocks=256, **settings):
         defaults = {"device_size": blocks * BLOCK_BYTES, "block_tokens": 4, "step_tokens": 32}
-        defaults |= {"dtype": "float32", "device": "cpu"}
+        defaults |= {"dtype": "float32", "device": decoder_device}
         decoder = radixkv.Decoder.from_pretrained(model, store=store, **defaults | settings)
         return cleanup.enter_context(decoder)
 

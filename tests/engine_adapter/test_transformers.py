@@ -37,7 +37,8 @@ class Pair:
 
     def __call__(self, *prompts, salt=None, **options):
         """Return each prompt's hit, having seen that the model was spared those tokens."""
-        options = DEFAULTS | (padded(*prompts) if prompts else {}) | options
+        inputs = padded(*prompts) if prompts else {}
+        options = DEFAULTS | {n: t.to(self.model.device) for n, t in inputs.items()} | options
         torch.manual_seed(0)
         expected = self.model.generate(**options)
         embedding, widths = self.model.get_input_embeddings(), []
@@ -80,16 +81,17 @@ def pair(model, open_store):
     return Pair(model, open_store())
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("family", "attention"),
     [(family, "eager") for family in FAMILIES]
     + [(family, "sdpa") for family in ("llama", "mistral", "gemma3_text", "deepseek_v3")],
 )
 def test_each_family_is_exact_past_its_window_and_in_a_padded_batch(
-    family, attention, tmp_path, open_store
+    family, attention, device, tmp_path, open_store
 ):
     unbiased = {"conv_bias": False} if family == "lfm2" else {}  # Or padding would be in its state.
-    model = reference(save_model(tmp_path / "model", family, **unbiased))
+    model = reference(save_model(tmp_path / "model", family, **unbiased)).to(device)
     model.set_attn_implementation(attention)
     pair = Pair(model, open_store(disk_size=None))
     assert pair(STORY) == [{}]

@@ -13,6 +13,7 @@ from radixkv.transfer import segments, staging
 from radixkv.transfer.float8 import Float8Codec
 from radixkv.transfer.pages import Pages
 from radixkv.transfer.workers import Workers
+from tests import no_gpu
 from tests.no_gpu import Recording, compile_for
 from tests.transfer.layouts import BLOCKS, KERNEL_LAYOUTS, make, noise, raw
 from tests.transfer.rounding import kv, rounded
@@ -121,7 +122,15 @@ def test_random_strides(device, launches, seed):
     assert len(launches) == 4
 
 
-def test_float8_goes_through_the_kernel_in_batches(device, launches, monkeypatch):
+@pytest.fixture
+def float8_kernel(device, launches, monkeypatch):
+    if device == "cpu":
+        no_gpu.interpret_triton(monkeypatch)
+    return no_gpu.float8_kernel
+
+
+@pytest.mark.usefixtures("float8_kernel")
+def test_float8_goes_through_the_kernel_in_batches(device, launches, monkeypatch, caplog):
     monkeypatch.setattr(staging, "BUFFER_BYTES", 1500)  # Two blocks, in both of their forms.
     tensors = [kv(BLOCKS, 2, 64).to(device), kv(BLOCKS, 7, dtype=torch.float32).to(device)]
     expected = [rounded(each[IDS]) for each in tensors]
@@ -131,6 +140,44 @@ def test_float8_goes_through_the_kernel_in_batches(device, launches, monkeypatch
     load(pages, memory)
     assert all(map(torch.equal, (each[OTHER_IDS] for each in tensors), expected))
     assert len(launches) == 2 + 2 * 2
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_float8s_kernel_and_torch_agree_on_any_bits(device, float8_kernel, dtype):
+    """In order, whose neighbours show the rounding, and shuffled, which shows the underflows."""
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16)
+    if dtype == torch.float32:
+        every = torch.stack([every[torch.randperm(2**16)] * (every % 2), every], 1)
+    every = every.view(dtype).view(2, -1)
+    shuffled = every[:, torch.randperm(2**15)]
+    pages = [every, shuffled, shuffled[:, :240].view(2, 3, 80), shuffled[:, -67:]]
+    codec = Float8Codec(pages)
+    exact = torch.cat([page.flatten(1) for page in pages], 1).view(torch.uint8).to(device)
+
+    def convert(by):
+        rows, back = exact.new_zeros(2, codec.block_bytes), torch.zeros_like(exact)
+        by.encode(exact, rows)
+        by.decode(rows, back)
+        return rows, back
+
+    assert all(map(torch.equal, convert(float8_kernel.Float8Kernel(codec)), convert(codec)))
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_float8s_kernel_compiles_at_attach(
+    as_if_on_cuda, compiler_cache, monkeypatch, caplog, capability
+):
+    compile_for(monkeypatch, capability, compiler_cache)
+    monkeypatch.setattr(kernel, "move_tile", Launches(lambda *_, **__: None))
+    compiled = Launches(no_gpu.float8_kernel.convert_groups.warmup)
+    monkeypatch.setattr(no_gpu.float8_kernel, "convert_groups", compiled)
+    as_if_on_cuda()
+    pages = Pages([kv(BLOCKS, 16, 128)], Workers(0, "copy"), as_float8=True)
+    load(pages, save(pages))
+    assert not caplog.records
+    encode, decode, *later = compiled
+    assert later == [encode, decode]
 
 
 def test_float8_never_waits_for_the_gpu():

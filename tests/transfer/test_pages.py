@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 import torch
 
+from tests.modes import every_mode
 from tests.transfer.layouts import BLOCKS, LAYOUTS, make, raw
 
 
-@pytest.mark.parametrize("mode", ["embedded", "remote"])
+@every_mode
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("scattered_slots", [False, True])
 def test_pages_come_back_bit_for_bit(open_store, device, layout, scattered_slots):

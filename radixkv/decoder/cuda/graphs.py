@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from radixkv.decoder.attention.spans import MIN_SAVED_READS, Span
-from radixkv.decoder.step.forward import AttentionKernel, KernelStep
+from radixkv.decoder.step.forward import AttentionKernel, Forward, KernelStep
 from radixkv.decoder.step.inputs import (
     TASK_FIELDS,
     Described,
@@ -40,9 +40,14 @@ class GraphStep:
     """A step that fits no bucket runs on the kernels, uncaptured."""
 
     def __init__(
-        self, uncaptured: KernelStep, sizes: Sequence[int], vocabulary: int, capture: Capture
+        self,
+        uncaptured: KernelStep,
+        forward: Forward,
+        sizes: Sequence[int],
+        vocabulary: int,
+        capture: Capture,
     ) -> None:
-        self._uncaptured = uncaptured
+        self._uncaptured, self._forward = uncaptured, forward
         self._logits = torch.empty((max(sizes), vocabulary), device=uncaptured.pool.device)
         # The largest first, so that the others reuse its memory.
         self._buckets = [self._capture(size, capture) for size in sorted(sizes, reverse=True)][::-1]
@@ -63,14 +68,14 @@ class GraphStep:
         assert bucket is not None
         buffer = InputBuffer(bucket.inputs.sizes, self._logits.device)
         buffer.fill(inputs)
-        return step.forward(buffer.tensors, bucket.parts, step.pool)[: len(inputs.logit_tokens)]
+        return self._forward(buffer.tensors, bucket.parts, step.pool)[: len(inputs.logit_tokens)]
 
     def _bucket_for(self, inputs: Described) -> _Bucket | None:
         parts = count_parts(inputs)
         return next((b for b in self._buckets if parts <= b.parts and b.inputs.fits(inputs)), None)
 
     def _capture(self, tokens: int, capture: Capture) -> _Bucket:
-        step, pool, kernels = self._uncaptured, self._uncaptured.pool, self._uncaptured.kernels
+        pool, kernels = self._uncaptured.pool, self._uncaptured.kernels
         full, full_parts = _room(kernels.full, pool.full, tokens, None)
         window_tokens = kernels.shape.window and kernels.shape.window.window_tokens
         window, window_parts = _room(kernels.window, pool.window, tokens, window_tokens)
@@ -78,7 +83,7 @@ class GraphStep:
         sizes = Inputs(tokens, tokens, tokens, states, states, states, window, full)
         buffer, logits = InputBuffer(sizes, pool.device), self._logits[:tokens]
         buffer.fill(sizes.map(lambda _: ()))  # All padding, which leaves the pool as it is.
-        replay = capture(lambda: logits.copy_(step.forward(buffer.tensors, parts, pool)))
+        replay = capture(lambda: logits.copy_(self._forward(buffer.tensors, parts, pool)))
         return _Bucket(parts, buffer, replay)
 
 

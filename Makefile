@@ -56,12 +56,14 @@ stubs: $(INSTALLED)
 		--descriptor_set_out=$(STUBS)/$(GENERATED)/probes.binpb
 
 bench: $(INSTALLED)
+	tests/tiers/shared/install-servers
 	$(BIN)/python -m bench $(ONLY)
 
 bench-gpu: $(INSTALLED)
 	$(BIN)/python -m bench.gpu $(ONLY)
 
 # On a machine with a network. numpy is left out, since the GPU machine's torch was built for its own.
+# Our own wheel is there for its metadata, which the command line reads.
 gpu-wheels:
 	rm -rf $(WHEELS)
 	$(PYTHON) -m pip download --quiet --dest $(WHEELS) --constraint constraints.txt \
@@ -69,11 +71,12 @@ gpu-wheels:
 		$(foreach glibc,2014 _2_17 _2_24 _2_27 _2_28 _2_31,--platform manylinux$(glibc)_$(GPU_MACHINE)) \
 		--requirement bench/gpu/requirements.txt
 	rm $(WHEELS)/numpy-*
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir $(WHEELS) .
 
 # On the GPU machine, with its own Python and torch. It changes nothing outside build/.
 bench-gpu-offline:
 	$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target build/site $(WHEELS)/*.whl
-	PYTHONPATH=$(CURDIR)/build/site:$(CURDIR) $(PYTHON) -m bench.gpu $(ONLY)
+	PYTHONPATH=$(CURDIR):$(CURDIR)/build/site $(PYTHON) -m bench.gpu $(ONLY)
 
 # The tests read trl's copies of real chat templates, and never run it.
 $(INSTALLED): pyproject.toml constraints.txt

@@ -6,13 +6,10 @@ LMCache's server is measured too if it is installed: here, or where LMCACHE_PYTH
 import json
 import multiprocessing
 import os
-import re
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import median
@@ -24,6 +21,7 @@ from pyarrow import flight
 
 import radixkv
 from bench.measure import heading, report, scratch_folder, seconds
+from bench.sidecar_process import sidecar
 from bench.transfer import ROUNDS, SIZE, Workload, disk_rates, rate
 
 LONG = np.random.default_rng(0).integers(0, 128_000, 32_768).astype(np.int32)
@@ -31,20 +29,6 @@ LOOKUP_ROOM = 1 << 20
 BARE_BATCH_BYTES = (1 << 20, 4 << 20, 16 << 20)
 
 spawn = multiprocessing.get_context("spawn")
-
-
-@contextmanager
-def sidecar(*flags: object) -> Iterator[list[str]]:
-    """Yield its Unix and TCP addresses once it is ready."""
-    with scratch_folder() as folder:
-        command = [sys.executable, "-m", "radixkv", "sidecar", f"--listen=unix:{folder}/s"]
-        command += map(str, flags)
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-            try:
-                line = process.stderr.readline()
-                yield re.search(r"ready on (.*) with", line)[1].split(" and ")
-            finally:
-                process.terminate()
 
 
 def lmcache() -> dict[str, float]:

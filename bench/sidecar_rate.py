@@ -10,7 +10,7 @@ import numpy as np
 
 import radixkv
 from bench.measure import heading, report, seconds
-from bench.sidecar import sidecar
+from bench.sidecar_process import sidecar
 from bench.transfer import BLOCK_TOKENS, BLOCKS, SIZE, Workload
 
 RUNS, ROUNDS = 4, 11

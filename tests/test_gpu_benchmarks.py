@@ -11,22 +11,25 @@ from bench.gpu.model import REHEARSAL
 from radixkv.transfer.pages import Pages
 
 SIZE = 4 * gpu_transfer.BLOCK_BYTES
+TRANSFERS = [
+    f"{copy}, {case}.*pinned copy to {side}.*>= 0.85x"
+    for case in ("embedded", "through a sidecar", "as float8")
+    for copy, side in (("load", "device"), ("save", "host"))
+]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_it_reports_both_directions_against_the_target(device, capsys):
     gpu_transfer.main(torch.device(device), SIZE, rounds=1)
-    load, save = capsys.readouterr().out.splitlines()
-    assert load.split()[:3] == ["load,", "to", "device"]
-    assert save.split()[:3] == ["save,", "to", "host"]
-    assert all(">= 0.85x" in line for line in (load, save))
+    for pattern, line in zip(TRANSFERS, capsys.readouterr().out.splitlines(), strict=True):
+        assert re.search(pattern, line)
 
 
 @pytest.mark.parametrize("copy", ["read", "write"])
-def test_it_notices_a_copy_that_moves_nothing(monkeypatch, copy):
+def test_it_notices_a_copy_that_moves_nothing(open_store, monkeypatch, copy):
     monkeypatch.setattr(Pages, copy, lambda *_: None)
     with pytest.raises(AssertionError, match="bytes differ"):
-        gpu_transfer.rates(torch.device("cpu"), SIZE, rounds=1)
+        gpu_transfer.rates(open_store(SIZE, None), torch.device("cpu"), SIZE, rounds=1)
 
 
 @pytest.mark.parametrize(
@@ -34,7 +37,7 @@ def test_it_notices_a_copy_that_moves_nothing(monkeypatch, copy):
     [
         ("machine", ["torch", "rehearsal"]),
         ("decoding", ["step", "reading the weights once.*>= 0.6x", "32 on 1,024.*<= 1.5x"]),
-        ("transfer", ["load.*>= 0.85x", "save.*>= 0.85x"]),
+        ("transfer", TRANSFERS),
         ("from_ram", ["1,024 tokens, cold", "host hit.*>= 10x", "device hit[^>]*$"]),
         ("from_disk", ["64 tokens, cold", *(f"{t} hit[^>]*$" for t in ("disk", "host", "device"))]),
     ],

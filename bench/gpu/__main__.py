@@ -12,7 +12,16 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-PARTS = ("machine", "kernel_tests", "model_tests", "decoding", "transfer", "from_ram", "from_disk")
+PARTS = (
+    "machine",
+    "kernel_tests",
+    "model_tests",
+    "decoder_tests",
+    "decoding",
+    "transfer",
+    "from_ram",
+    "from_disk",
+)
 LIMIT_S = 300
 
 

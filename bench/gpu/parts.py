@@ -1,6 +1,7 @@
 """Runs one part in this process: `python -m bench.gpu.parts PART [--rehearse]`."""
 
 import logging
+import os
 import platform
 import sys
 from importlib.metadata import version
@@ -10,6 +11,13 @@ import torch
 
 from bench.gpu import decoding, first_token, transfer
 from bench.gpu.model import ON_A_GPU, REHEARSAL, Setup
+
+MOST_WORKERS = 16
+DECODER_BEHAVIOUR = (
+    *("batching", "deletions", "drafts", "generating", "grammars", "logit_rules"),
+    *("resume_points", "time_slices", "windows"),
+)
+"""Tests that hold on any device."""
 
 
 def describe_machine(setup: Setup) -> None:
@@ -23,11 +31,17 @@ def describe_machine(setup: Setup) -> None:
         sys.exit("there is no CUDA device. --rehearse runs on the CPU")
 
 
-def run_tests(setup: Setup, *paths: str) -> None:
+def run_tests(setup: Setup, paths: list[str], marks: str = "gpu") -> None:
     """A rehearsal runs their other cases, among them Triton's interpreter and its compiler."""
-    marks = "gpu" if setup.device == "cuda" else "not gpu and not long"
+    marks = marks if setup.device == "cuda" else "not gpu and not long"
     options = ["-m", f"{marks} and not download", "-q", "--tb=short", "-p", "no:cacheprovider"]
-    sys.exit(pytest.main([*options, "--numprocesses=auto", "--maxprocesses=4", *paths]))
+    options += ["--numprocesses=logical", f"--maxprocesses={MOST_WORKERS}", "--dist=worksteal"]
+    os.environ["OMP_NUM_THREADS"] = "1"  # Each worker has a core.
+    sys.exit(pytest.main([*options, f"--decoder-device={setup.device}", *paths]))
+
+
+def decoder_tests(*names: str) -> list[str]:
+    return [f"tests/decoder/test_{name}.py" for name in names]
 
 
 def run(part: str, setup: Setup) -> None:
@@ -35,10 +49,13 @@ def run(part: str, setup: Setup) -> None:
         case "machine":
             describe_machine(setup)
         case "kernel_tests":
-            decoder = ("attention", "attention_kernels", "recurrent_kernels", "sampling")
-            run_tests(setup, "tests/transfer", *(f"tests/decoder/test_{n}.py" for n in decoder))
+            kernels = ("attention", "attention_kernels", "recurrent_kernels", "sampling")
+            run_tests(setup, ["tests/transfer", *decoder_tests(*kernels)])
         case "model_tests":
-            run_tests(setup, "tests/decoder/test_families.py", "tests/decoder/test_cuda_step.py")
+            adapter = "tests/engine_adapter/test_transformers.py"
+            run_tests(setup, [adapter, *decoder_tests("families", "cuda_step")])
+        case "decoder_tests":
+            run_tests(setup, decoder_tests(*DECODER_BEHAVIOUR), marks="not gpu")
         case "transfer":
             transfer.main(torch.device(setup.device), setup.transfer_bytes)
         case "decoding":

@@ -342,7 +342,8 @@ class Ledger:
         """Evict, and add what `take` then finds to `slots`, until they are `count`."""
         spaces, evictions = self.allocators[room.tier], 0
         sizes = self._bytes_by_size[room.tier]
-        patience = Patience(room.size_bytes, spaces[room.drive], len(spaces), sizes)
+        order = self.tree.orders[room.tier]
+        patience = Patience(room.size_bytes, spaces[room.drive], len(spaces), sizes, order)
         while (missing := count - len(slots)) and (evictions < MAX_EVICTIONS or missing == count):
             if is_by_address := patience.has_run_out:
                 runs = self._vacate(room)

@@ -9,6 +9,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from radixkv.core.slots import DISK_SLOT, round_up
+from radixkv.radix.eviction import EvictionOrder
 from radixkv.radix.node import Node, Run
 from radixkv.radix.sweeping_tree import NODE_BLOCKS
 from radixkv.radix.tree import PrefixTree
@@ -42,23 +43,32 @@ class Patience:
     until `PATIENCE_SLOTS` slots' worth of much smaller ones have gone for nothing. If they have
     under `RARE_SHARE` of the tier, it goes on only until enough bytes are free. In any case it
     gets `PATIENCE_LEAVES` leaves. The order spans all drives, so each adds to those limits.
+
+    Within those leaves it never stops at a spare one, which costs nothing to lose. A search by
+    address breaks resume points, and so makes more of them.
     """
 
     def __init__(
-        self, slot_bytes: int, space: Allocator, drives: int, bytes_by_size: Mapping[int, int]
+        self,
+        slot_bytes: int,
+        space: Allocator,
+        drives: int,
+        bytes_by_size: Mapping[int, int],
+        order: EvictionOrder,
     ) -> None:
-        self._slot_bytes, self._space, self._drives = slot_bytes, space, drives
+        self._slot_bytes, self._space, self._drives, self._order = slot_bytes, space, drives, order
         small_bytes = sum(held for size, held in bytes_by_size.items() if self._is_small(size))
         self._is_rare = small_bytes > (1 - RARE_SHARE) * sum(bytes_by_size.values())
         self._wasted_bytes = self._wasted_leaves = 0
 
     @property
     def has_run_out(self) -> bool:
-        return (
-            (self._is_rare and self._space.free_bytes >= self._slot_bytes)
-            or self._wasted_bytes >= PATIENCE_SLOTS * self._slot_bytes * self._drives
-            or self._wasted_leaves >= PATIENCE_LEAVES * self._drives
-        )
+        if self._wasted_leaves >= PATIENCE_LEAVES * self._drives:
+            return True
+        has_lost_enough = (
+            self._is_rare and self._space.free_bytes >= self._slot_bytes
+        ) or self._wasted_bytes >= PATIENCE_SLOTS * self._slot_bytes * self._drives
+        return has_lost_enough and not ((leaf := self._order.first()) and leaf.mark.is_spare)
 
     def spend(self, evicted: list[Run]) -> None:
         """An eviction in the policy's order gave no slot."""

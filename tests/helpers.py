@@ -21,6 +21,12 @@ def prompt(seed, blocks):
     return np.random.default_rng(seed).integers(0, 50_000, blocks * BLOCK_TOKENS).tolist()
 
 
+def keep_first_stages(monkeypatch, tuning, count):
+    """New decoders make only so many of a device's faster steps."""
+    real = tuning.stages
+    monkeypatch.setattr(tuning, "stages", lambda self: real(self)[:count])
+
+
 def wait_until(condition, timeout_s=20):
     deadline = time.monotonic() + timeout_s
     while not condition():

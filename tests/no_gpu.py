@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from radixkv.decoder import tuned_step
 from radixkv.decoder.cuda import tuning
+from tests.helpers import keep_first_stages
 
 triton = pytest.importorskip("triton")
 attention = pytest.importorskip("radixkv.decoder.cuda.attention")
@@ -106,8 +107,7 @@ def tune_as_if_on_cuda(monkeypatch, buckets=(1, 4, 8)):
     monkeypatch.setattr(tuned_step, "CpuTuning", tuning.CudaTuning)
     monkeypatch.setattr(tuning, "CudaCapture", lambda: Recording.capture)
     monkeypatch.setattr(tuning, "BUCKETS", buckets)
-    real = tuning.CudaTuning.stages  # A recording cannot see what compiled code does.
-    monkeypatch.setattr(tuning.CudaTuning, "stages", lambda self: real(self)[:2])
+    keep_first_stages(monkeypatch, tuning.CudaTuning, 2)  # A recording cannot see compiled code.
     properties = SimpleNamespace(multi_processor_count=4, major=8)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
 

@@ -23,7 +23,7 @@ MAX_GROUP_VALUES, MIN_GROUP_VALUES = 64, 32
 HOST_TILE_VALUES = 256 << 10
 """What is converted at once, so that the temporaries stay in the CPU's cache."""
 DEVICE_TILE_VALUES = 2 << 20
-"""It bounds the temporaries on a GPU, if Triton fails and torch has to convert."""
+"""Not measured. It bounds the temporaries on a GPU, wherever torch converts and not Triton."""
 
 MANTISSA_BITS = 3
 TOP_EXPONENT = 14
@@ -58,7 +58,7 @@ _FLOATS = {
 CONVERTIBLE_DTYPES = frozenset(_FLOATS)
 
 
-class Tile(NamedTuple):
+class _Tile(NamedTuple):
     """Consecutive groups of one dtype and size, and the bytes of a block that they take."""
 
     source: _Float
@@ -161,7 +161,7 @@ def _library(array: Array) -> ModuleType:
     return torch if isinstance(array, torch.Tensor) else np
 
 
-def _tiles(pages: Sequence[torch.Tensor], values: int, tile_values: int) -> Iterator[Tile]:
+def _tiles(pages: Sequence[torch.Tensor], values: int, tile_values: int) -> Iterator[_Tile]:
     """A stored block has the codes of all its `values`, and then all the scales."""
     exact, codes, scales = slice(0, 0), slice(0, 0), slice(0, values)
     runs = ((page.dtype, *run) for page in pages for run in _groups(page.shape[1:]))
@@ -171,7 +171,7 @@ def _tiles(pages: Sequence[torch.Tensor], values: int, tile_values: int) -> Iter
             count = min(step, groups - at)
             exact = _following(exact, count * size * dtype.itemsize)
             codes, scales = _following(codes, count * size), _following(scales, count)
-            yield Tile(_FLOATS[dtype], size, exact, codes, scales)
+            yield _Tile(_FLOATS[dtype], size, exact, codes, scales)
 
 
 def _groups(page_shape: Sequence[int]) -> Iterator[tuple[int, int]]:

@@ -11,6 +11,7 @@ from radixkv.engine_adapter.families import has_experts
 from radixkv.transfer.pages import Pages
 from tests.engine_adapter import conftest as shared
 from tests.engine_adapter.conftest import llama, plain_llama  # noqa: F401
+from tests.helpers import keep_first_stages
 
 open_any_decoder = shared.open_decoder
 
@@ -37,12 +38,10 @@ def open_decoder(open_any_decoder, step_kind, request, monkeypatch):
     if step_kind != "plain":
         monkeypatch.delenv("TORCH_COMPILE_DISABLE")
     if step_kind == "graphs":
-        real = CudaTuning.stages
-        monkeypatch.setattr(CudaTuning, "stages", lambda self: real(self)[:2])
+        keep_first_stages(monkeypatch, CudaTuning, 2)
     if step_kind == "kernels":
         request.getfixturevalue("operators")
-        real = tuning.CpuTuning.stages
-        monkeypatch.setattr(tuning.CpuTuning, "stages", lambda self: real(self)[:1])
+        keep_first_stages(monkeypatch, tuning.CpuTuning, 1)
 
     def open_decoder(*arguments, **settings):
         decoder = open_any_decoder(*arguments, **settings)

@@ -21,7 +21,7 @@ from radixkv.decoder.step.inputs import Inputs
 ROTARY_FUNCTIONS = ("apply_rotary_pos_emb", "apply_rotary_pos_emb_interleave")
 """Attention layers find them among their module's globals, so that is where they are replaced."""
 OPTIONS: dict[str, Any] = {"compile_threads": 1}
-"""A pool of compiling processes would take longer to start than these few kernels to compile."""
+"""So few kernels need no pool of compiling processes."""
 DYNAMO_SETTINGS = {"specialize_float": True, "recompile_limit": 256}
 """An epsilon becomes a constant. The limit counts every shape and dtype that a process has met."""
 

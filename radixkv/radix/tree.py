@@ -137,6 +137,10 @@ class PrefixTree:
     def is_expired(self, node: Node) -> bool:
         return node.used < self._expired_before and not any(node.pins)
 
+    def is_retained(self, node: Node) -> bool:
+        """A retention stamps its blocks with the time at which it ends."""
+        return node.used > self.clock
+
     def root(self, namespace: Namespace) -> Node | None:
         return self._roots.get(namespace)
 

@@ -1,5 +1,7 @@
 """The adaptive policy treats a block's slices, of ranks or of full groups, as one."""
 
+from unittest.mock import create_autospec
+
 import pytest
 import torch
 
@@ -49,12 +51,13 @@ def test_a_plain_save_of_two_full_groups_keeps_both(open_store):
 def test_the_first_rank_evicts_for_all_and_no_more_than_they_need(open_store, monkeypatch):
     store = open_store(4 * BLOCKS * RANKS * BLOCK, None)
     engines = [Engine(store, rank=rank, ranks=RANKS) for rank in range(RANKS)]
-    evictions, evict = [], Ledger.evict
-    monkeypatch.setattr(Ledger, "evict", lambda *call: evictions.append(call) or evict(*call))
+    monkeypatch.setattr(
+        Ledger, "evict", evict := create_autospec(Ledger.evict, side_effect=Ledger.evict)
+    )
     for seed in range(10):
         assert [engine.save(prompt(seed, BLOCKS)) for engine in engines][-1] == BLOCKS
     host = store.stats().host
-    assert (len(evictions), host.evicted_blocks) == (6, 6 * BLOCKS * RANKS)
+    assert (evict.call_count, host.evicted_blocks) == (6, 6 * BLOCKS * RANKS)
     assert host.used_bytes == host.capacity_bytes
 
 

@@ -34,7 +34,7 @@ class Bug(NamedTuple):
     """One that catches it, to keep this quick. If the store changes, the search goes on from it."""
 
 
-def nothing(*_):
+def nothing(*_, **__):
     pass
 
 

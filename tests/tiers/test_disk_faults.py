@@ -7,7 +7,7 @@ import resource
 import shutil
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from types import SimpleNamespace
 
 import pytest
@@ -121,6 +121,33 @@ def test_ram_serves_while_a_write_is_stuck(open_store, hang, monkeypatch):
     check_settled(store)
     store.close()
     assert Engine(open_store()).load(prompt(5, 20)) == {"disk": 20}
+
+
+@pytest.mark.parametrize("policy", ["lru", "adaptive"])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_save_waits_for_a_slow_disk_rather_than_evict_a_pin(
+    open_store, hang, monkeypatch, policy, ranks
+):
+    """The chat's last block is unwritten, which keeps all of it in RAM beside the pin."""
+    monkeypatch.setattr(deadlines, "STALL_S", 60)
+    store = open_store(32 * ranks * BLOCK, policy=policy)
+    engines = [Engine(store, rank=rank, ranks=ranks) for rank in range(ranks)]
+    system, chat, tokens = prompt(1, 16), prompt(2, 16), prompt(3, 4)
+    engines[0].cache.retain(system, 3600)
+    for engine in engines:
+        engine.save(system)
+        engine.save(chat[:-1])
+    store.flush()
+    released = hang("pwritev")
+    for engine in engines:
+        engine.save(chat)
+    with ThreadPoolExecutor() as pool:
+        saves = [pool.submit(engine.save, tokens) for engine in engines]
+        assert not wait(saves, 0.1).done
+        released.set()
+    for engine in engines:
+        assert (engine.load(system), engine.load(tokens)) == ({"host": 16}, {"host": 4})
+    check_settled(store)
 
 
 def test_a_hurried_save_drops_its_tail_instead_of_waiting(open_store, hang, monkeypatch):

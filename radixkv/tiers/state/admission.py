@@ -54,8 +54,8 @@ def admit(
         if evictions >= MAX_EVICTIONS:
             count = max(fitting, 1)  # The next extent is judged afresh.
             break
-        if not (runs := ledger.evict(tier, lacking_bytes, limiting_salt)):
-            break  # The rest is pinned, which is for `reserve` to find.
+        if not (runs := ledger.evict(tier, lacking_bytes, limiting_salt, keeps_retained=True)):
+            break  # The rest is pinned or retained, which is for `reserve` to find.
         evictions += len(runs)
     for pin in pins:
         ledger.unpin(pin)

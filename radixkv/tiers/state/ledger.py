@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -185,11 +186,12 @@ class Ledger:
         sizes: Offsets | None = None,
         *,
         may_evict: bool = True,
+        keeps_retained: bool = False,
     ) -> Offsets:
         """Return `count` slots, evicting as needed, or fewer: none only if the rest is pinned.
 
         Blocks that are encoded for the disk bring the `sizes` of their slots. Without `may_evict`,
-        it takes only those that are free.
+        it takes only those that are free. `keeps_retained` treats retained blocks as pinned.
         """
 
         def take(first: int) -> Offsets:
@@ -201,12 +203,13 @@ class Ledger:
         size = alignment = namespace.slot_bytes
         if sizes is not None:
             size, alignment = int(sizes.max()), encoded_alignment(namespace.block_bytes)
+        wanted = Room(tier, drive, size, alignment, keeps_retained)
         if not may_evict:
             count = min(count, max(self.room(tier, namespace.salt)[0], 0) // size)
         elif self._salt_quota:
-            count = self._fit_quota(tier, namespace.salt, size, count)
+            count = self._fit_quota(wanted, namespace.salt, count)
         if len(slots := take(0)) < count and may_evict:
-            slots = self._make_room(Room(tier, drive, size, alignment), count, slots, take)
+            slots = self._make_room(wanted, count, slots, take)
         taken_bytes = len(slots) * size if sizes is None else int(sizes[: len(slots)].sum())
         self.count_reserved(tier, namespace, taken_bytes)
         return slots
@@ -221,12 +224,15 @@ class Ledger:
         if not by_size[size]:
             del by_size[size]
 
-    def evict(self, tier: int, size_bytes: int, salt: bytes | None = None) -> list[Run]:
+    def evict(
+        self, tier: int, size_bytes: int, salt: bytes | None = None, *, keeps_retained: bool = False
+    ) -> list[Run]:
         """Free up to about `size_bytes` of one leaf, if any is not pinned, and return what went.
 
         The other slices of those blocks would be of no use, so they go too.
         """
-        if (leaf := self.tree.orders[tier].first(salt)) is None:
+        leaf = self.tree.orders[tier].first(salt)
+        if leaf is None or (keeps_retained and self.tree.is_retained(leaf)):
             return []
         namespace, is_expired = leaf.namespace, self.tree.is_expired(leaf)
         # The same prefix in another slice may have been saved since this one was cleared.
@@ -326,12 +332,13 @@ class Ledger:
             if start < namespace.blocks(key):
                 self.on_over_quota(namespace, key, start)
 
-    def _fit_quota(self, tier: int, salt: bytes, size: int, count: int) -> int:
+    def _fit_quota(self, wanted: Room, salt: bytes, count: int) -> int:
         """Evict the salt's own blocks to make room in its quota, and return how many then fit."""
-        evictions = 0
+        tier, size, evictions = wanted.tier, wanted.size_bytes, 0
+        evict = partial(self.evict, tier, salt=salt, keeps_retained=wanted.keeps_retained)
         while (room := self.allowance(tier) - self.usage.by_salt[salt][tier]) < count * size:
             is_enough = evictions >= MAX_EVICTIONS and room >= size
-            if is_enough or not (runs := self.evict(tier, count * size - room, salt)):
+            if is_enough or not (runs := evict(count * size - room)):
                 return max(room // size, 0)
             evictions += len(runs)
         return count
@@ -344,11 +351,13 @@ class Ledger:
         sizes = self._bytes_by_size[room.tier]
         order = self.tree.orders[room.tier]
         patience = Patience(room.size_bytes, spaces[room.drive], len(spaces), sizes, order)
+        evict = partial(self.evict, room.tier, keeps_retained=room.keeps_retained)
         while (missing := count - len(slots)) and (evictions < MAX_EVICTIONS or missing == count):
             if is_by_address := patience.has_run_out:
-                runs = self._vacate(room)
+                keeps_retained = room.keeps_retained or patience.spares_retained
+                runs = self._vacate(room._replace(keeps_retained=keeps_retained))
                 evictions += MAX_EVICTIONS // 2  # The search costs about that much.
-            elif not (runs := self.evict(room.tier, missing * room.size_bytes)):
+            elif not (runs := evict(missing * room.size_bytes)):
                 break
             taken = take(len(slots))
             slots, evictions = np.append(slots, taken), evictions + len(runs)

@@ -135,21 +135,27 @@ class Save:
             # Staging takes its room from the host's tail, which must be safe on disk first.
             self._write_again(in_host)
             self.done = self._last_job is not None and self._last_job.ended
-        elif len(slots := ledger.reserve(HOST, namespace, count)):
+        elif len(slots := self._take(count)):
             return Run(namespace, first, slots)
         return None
 
     def _reserve_in_host(self, wanted: range) -> Offsets:
         ledger, namespace = self._ledger, self.namespace
         if len(ledger.slices.of(namespace)) == 1:
-            return ledger.reserve(HOST, namespace, len(wanted))
+            return self._take(len(wanted))
         free = ledger.reserve(HOST, namespace, len(wanted), may_evict=False)
         if not (missing := len(wanted) - len(free)):
             return free
         with ledger.sparing(HOST, namespace, self.key) as pins:
             if pins:
                 self._evict_for_all_ranks(wanted, pins)
-            return np.append(free, ledger.reserve(HOST, namespace, missing))
+            return np.append(free, self._take(missing))
+
+    def _take(self, count: int) -> Offsets:
+        """RAM that waits for the disk will soon be free, so no retained block goes meanwhile."""
+        writes = self._writes
+        is_writing = writes is not None and writes.held_bytes > 0 and not writes.fault
+        return self._ledger.reserve(HOST, self.namespace, count, keeps_retained=is_writing)
 
     def _evict_for_all_ranks(self, wanted: range, pins: Sequence[Pin]) -> None:
         """An eviction shortens every rank's slice, so one for each rank would cost their square."""
@@ -164,9 +170,9 @@ class Save:
         evictions = 0
         while evictions < MAX_EVICTIONS:
             free_bytes, limiting_salt = ledger.room(HOST, namespace.salt)
-            if free_bytes >= needed_bytes:
+            if (lacking_bytes := needed_bytes - free_bytes) <= 0:
                 break
-            if not (runs := ledger.evict(HOST, needed_bytes - free_bytes, limiting_salt)):
+            if not (runs := ledger.evict(HOST, lacking_bytes, limiting_salt, keeps_retained=True)):
                 break
             evictions += len(runs)
 

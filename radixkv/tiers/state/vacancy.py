@@ -18,6 +18,8 @@ from radixkv.tiers.state.allocator import Allocator
 PATIENCE_SLOTS, PATIENCE_LEAVES = 2, 32
 """With one slot, mixed workloads lost half a point of hit rate: the coldest are cheap to lose."""
 RARE_SHARE = 1 / 8
+PATIENCE_SEARCHES = 8
+"""Then retained blocks may go too. If every slot has one, sparing them would empty the tier."""
 MAX_HOLES = 16
 MAX_SEEN_BLOCKS = 16_384
 """It looks beside so many of the largest holes, or until it has a choice and has read so many."""
@@ -34,6 +36,7 @@ class Room(NamedTuple):
     drive: int
     size_bytes: int
     alignment: int
+    keeps_retained: bool
 
 
 class Patience:
@@ -59,7 +62,11 @@ class Patience:
         self._slot_bytes, self._space, self._drives, self._order = slot_bytes, space, drives, order
         small_bytes = sum(held for size, held in bytes_by_size.items() if self._is_small(size))
         self._is_rare = small_bytes > (1 - RARE_SHARE) * sum(bytes_by_size.values())
-        self._wasted_bytes = self._wasted_leaves = 0
+        self._wasted_bytes = self._wasted_leaves = self._failed_searches = 0
+
+    @property
+    def spares_retained(self) -> bool:
+        return self._failed_searches < PATIENCE_SEARCHES
 
     @property
     def has_run_out(self) -> bool:
@@ -79,6 +86,7 @@ class Patience:
     def renew(self, *, has_slot: bool) -> None:
         """A slot was found, or else the search by address has failed too."""
         self._wasted_bytes = self._wasted_leaves = 0
+        self._failed_searches = 0 if has_slot else self._failed_searches + 1
         self._is_rare &= has_slot
 
     def _is_small(self, size_bytes: int) -> bool:
@@ -101,7 +109,8 @@ def blocks_in_the_way(tree: PrefixTree, space: Allocator, room: Room) -> dict[No
     for start in _starts(space, room):
         near = tree.owners_near(room.tier, room.drive, start, start + room.size_bytes)
         depths = _occupants(near, space, room, start)
-        if depths and (choice := _choice(room.tier, depths)):
+        is_kept = room.keeps_retained and any(map(tree.is_retained, depths))
+        if depths and not is_kept and (choice := _choice(room.tier, depths)):
             choices.append(choice)
         seen_blocks += sum(NODE_BLOCKS + len(node.slots[room.tier]) for node in near)
         if choices and seen_blocks >= MAX_SEEN_BLOCKS:
@@ -115,7 +124,7 @@ def blocks_in_the_way(tree: PrefixTree, space: Allocator, room: Room) -> dict[No
 
 def _starts(space: Allocator, room: Room) -> list[int]:
     """Of the slots that have the first or the last byte of one of the largest holes."""
-    _, _, size, alignment = room
+    size, alignment = room.size_bytes, room.alignment
     last = (space.capacity_bytes - size) // alignment * alignment
     starts = (
         min(max(at, 0), last)

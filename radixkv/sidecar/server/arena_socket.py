@@ -14,8 +14,6 @@ from pathlib import Path
 from radixkv.sidecar.limits import MAX_MAPPED_CLIENTS
 from radixkv.sidecar.server.leases import LeaseTable
 
-_POLL_S = 0.1
-
 logger = logging.getLogger(__name__)
 
 
@@ -30,7 +28,8 @@ class ArenaServer:
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
         self._connections: dict[bytes, socket.socket] = {}
-        self._closing = False
+        self._closing, self._closer = socket.socketpair()
+        self._selector.register(self._closing, selectors.EVENT_READ)
         self._thread = threading.Thread(
             target=self._serve, name="radixkv-arena-socket", daemon=True
         )
@@ -38,15 +37,17 @@ class ArenaServer:
 
     def close(self) -> None:
         """Leases are left as they are, since their clients may still be copying."""
-        self._closing = True
+        self._closer.send(b"\0")
         self._thread.join()
         self._selector.close()
-        for each in (self._listener, *self._connections.values()):
+        for each in (self._listener, self._closing, self._closer, *self._connections.values()):
             each.close()
 
     def _serve(self) -> None:
-        while not self._closing:
-            for key, _ in self._selector.select(_POLL_S):
+        while True:
+            for key, _ in self._selector.select():
+                if key.fileobj is self._closing:
+                    return
                 if key.data is None:
                     with suppress(OSError):  # The client has already gone.
                         self._hand_over(self._listener.accept()[0])

@@ -19,7 +19,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     cipher = Cipher.from_file(arguments.key_file) if arguments.key_file else None
     columns = (*Progress.get_default_columns(), DownloadColumn(binary_units=True))
-    with Progress(*columns, console=Console(stderr=True)) as bar:
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
         task = bar.add_task("Verifying", total=None)
         found = verify(
             arguments.disk_path,

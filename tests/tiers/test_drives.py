@@ -68,6 +68,13 @@ def test_the_order_of_the_paths_does_not_matter(open_on, tmp_path):
     assert main(["verify", *(str(tmp_path / name) for name in "bca")]) == 0
 
 
+def test_verify_draws_no_bar_into_a_pipe(open_on, tmp_path, capsys):
+    with open_on("a") as store:
+        save(store, PROMPTS[:1])
+    assert main(["verify", str(tmp_path / "a")]) == 0
+    assert "Verifying" not in "".join(capsys.readouterr())
+
+
 @pytest.mark.parametrize("loss", ["left out", "emptied", "damaged index"])
 def test_losing_a_drive_loses_its_share_of_whole_conversations(open_on, tmp_path, loss):
     with open_on("abc") as store:

@@ -57,7 +57,7 @@ def prefill(
 def main() -> None:
     engine = ToyEngine()
     # Or radixkv.connect("unix:kv.sock"), to share a sidecar with other processes.
-    with radixkv.open("16MiB", disk_path="kv", disk_size="16MiB") as store:
+    with radixkv.open("16MiB", disk_path="kv-toy", disk_size="16MiB") as store:
         # The store sees the pages' shapes and dtypes. `model` and `layout` must name everything
         # else that the KV depends on, or another model's blocks would be served as this one's.
         cache = store.attach(

@@ -14,7 +14,8 @@ name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruc
 tokenizer = AutoTokenizer.from_pretrained(name)
 model = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
 
-generate = CachedGenerate(model, radixkv.open("256MiB", disk_path="kv", disk_size="256MiB"))
+store = radixkv.open("256MiB", disk_path="kv-generate", disk_size="256MiB")
+generate = CachedGenerate(model, store)
 
 log = "".join(f"On night {night} the keeper counted {night * 3} ships. " for night in range(1, 21))
 for question in ("On night 4 the keeper counted", "On night 17 the keeper counted"):

@@ -10,6 +10,8 @@ from bench.gpu.__main__ import PARTS, run_parts
 from bench.gpu.model import REHEARSAL
 from radixkv.transfer.pages import Pages
 
+pytestmark = pytest.mark.long
+
 SIZE = 4 * gpu_transfer.BLOCK_BYTES
 TRANSFERS = [
     f"{copy}, {case}.*pinned copy to {side}.*>= 0.85x"

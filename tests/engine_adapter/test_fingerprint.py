@@ -69,6 +69,7 @@ def test_files_that_may_still_be_changing_are_not_remembered(reused, llama, hash
 
 
 @pytest.mark.download
+@pytest.mark.long
 def test_a_hub_name_is_remembered_too(reused, hashings, monkeypatch):
     monkeypatch.setattr(fingerprint, "SETTLE_NS", -(10**15))
     hits = [reused("openai-community/gpt2", device_size="32MiB") for _ in range(2)]

@@ -17,6 +17,8 @@ from tests.modes import every_mode
 from tests.serving.calls import chat
 from tests.web.client import fetch
 
+pytestmark = pytest.mark.long
+
 FULL = "No space left on device"
 SIZES = (64 * BLOCK, "4MiB")
 OLD = prompt(0, 16)

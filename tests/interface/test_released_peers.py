@@ -15,6 +15,8 @@ from tests.processes import ServerProcess
 from tests.store.hybrid import Hybrid
 from tests.transfer.rounding import kv, rounded
 
+pytestmark = pytest.mark.long
+
 ROOT = Path(__file__).parents[2]
 FIRST_RELEASE = "8b636ca"
 

@@ -73,6 +73,7 @@ STATE = GroupSize("state", 12 * 4096)
     ids=lambda groups: "+".join(group.kind for group in groups),
 )
 @pytest.mark.parametrize(("sampled", "tolerance"), [(1 << 15, 0.03), (1000, 0.05)])
+@pytest.mark.long
 def test_the_curve_of_one_store_gives_the_hits_of_others(monkeypatch, groups, sampled, tolerance):
     monkeypatch.setattr(curve, "SAMPLED_BLOCKS", sampled)
     model = HybridModel(groups, prompt_resume_points)

@@ -46,7 +46,7 @@ class LeastPromising(Struct, gc=False, eq=False):
 
     def offer(self, leaf: Node) -> None:
         queue = self._spare if leaf.mark.is_spare else self._ordinary
-        if leaf.used > self._clock.now:
+        if self._clock.is_retained(leaf):
             queue = self._retained
         at = self._places.of(leaf)
         for each in self._queues:
@@ -86,7 +86,7 @@ class LeastPromising(Struct, gc=False, eq=False):
         worth = self._worths.of_newcomer(newcomer)
         if (leaf := self.first()) is None:
             return False
-        if leaf.used > self._clock.now:
+        if self._clock.is_retained(leaf):
             return True
         mark = leaf.mark
         if mark.is_spare or not mark.signals or self._lru_comparison.is_behind:
@@ -97,7 +97,7 @@ class LeastPromising(Struct, gc=False, eq=False):
 
     def _end_retentions(self) -> None:
         for _ in range(MAX_RELEASED):
-            if (leaf := self._head(self._retained)) is None or leaf.used > self._clock.now:
+            if (leaf := self._head(self._retained)) is None or self._clock.is_retained(leaf):
                 return
             self.offer(leaf)
 

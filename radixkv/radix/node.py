@@ -27,6 +27,10 @@ class Clock(Struct, gc=False):
 
     now: int = 0
 
+    def is_retained(self, node: "Node") -> bool:
+        """A retention stamps its blocks with the time at which it ends."""
+        return node.used > self.now
+
 
 class Mark(Struct, frozen=True, gc=False):
     """What the adaptive policy knows of the last use of some blocks."""

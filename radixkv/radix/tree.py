@@ -138,8 +138,7 @@ class PrefixTree:
         return node.used < self._expired_before and not any(node.pins)
 
     def is_retained(self, node: Node) -> bool:
-        """A retention stamps its blocks with the time at which it ends."""
-        return node.used > self.clock
+        return self._clock.is_retained(node)
 
     def root(self, namespace: Namespace) -> Node | None:
         return self._roots.get(namespace)

@@ -6,8 +6,9 @@ import pytest
 
 import radixkv
 from radixkv.config.sidecar import SidecarSettings
-from radixkv.core.names import NO_SALT, OTHERS, tenant_label
+from radixkv.core.names import NO_SALT, OTHERS, KnownTenant, tenant_label
 from radixkv.core.namespace import Scope, salt_digest
+from radixkv.sidecar.client import connection
 from radixkv.sidecar.generated import sidecar_pb2 as pb
 from radixkv.sidecar.server.sidecar import Sidecar
 from radixkv.store import catalogue, usage
@@ -77,6 +78,31 @@ def test_a_client_names_its_model_to_each_run_of_a_sidecar(socket_path):
         for _ in range(2):
             with Sidecar(settings) as sidecar:
                 wait_until(lambda sidecar=sidecar: knows_it(sidecar))
+
+
+@pytest.mark.parametrize("mode", ["local", "remote"])
+def test_a_sidecar_has_a_client_s_names_before_its_blocks(open_store, monkeypatch):
+    monkeypatch.setattr(connection, "POLL_S", 3600)
+    store = open_store(disk_size=None)
+    store.name_model("weights", ["served"], "org/hub")
+    store.name_tenant("acme")
+    Engine(store, "weights").save(TOKENS, salt="acme", adapter="alice")
+    names = store.sidecar.backend.names()
+    assert [(each.name, each.tokenizer) for each in names.models] == [("served", "org/hub")]
+    assert names.tenants == (KnownTenant(b"acme", is_named=True, users=(b"alice",)),)
+
+
+@pytest.mark.parametrize("mode", ["local"])
+def test_refused_names_do_not_cost_a_save(open_store, monkeypatch, caplog):
+    def refuse(_):
+        raise ValueError("too many names")
+
+    engine = Engine(store := open_store(disk_size=None))
+    monkeypatch.setattr(store.sidecar.backend.catalogue, "add", refuse)
+    store.name_tenant("acme")
+    engine.save(TOKENS, salt="acme")
+    assert engine.load(TOKENS, salt="acme")
+    wait_until(lambda: "too many names" in caplog.text)
 
 
 @pytest.mark.parametrize("mode", ["local"])

@@ -230,6 +230,8 @@ class SidecarLease(Lease):
 
     def run(self, copy: Copy, hurry: threading.Event | None = None) -> list[int]:
         """If the sidecar fails midway, the blocks that were copied until then still count."""
+        if self.is_save:  # Commands find blocks by name, and only a named tenant has users.
+            self.reconnector.send_names()
         with self.turns, self.reconnector.use() as connection:
             if connection:
                 self._connection, self._handle = connection, pb.Lease(client=connection.client)

@@ -161,6 +161,11 @@ class Reconnector:
                 if lent is not None and lent.broken:
                     self._changed.notify_all()
 
+    def send_names(self) -> None:
+        with self.use() as connection:
+            if connection:
+                connection.send_names(self.catalogue)
+
     def page_lock(self, lock: Callable[[Arena], None]) -> None:
         self._page_lock = lock
         with self.use() as connection:
@@ -179,9 +184,7 @@ class Reconnector:
                 self._disconnect(connection)
             if self._connection is None:
                 self._connect()
-            with self.use() as connection:
-                if connection:
-                    connection.send_names(self.catalogue)
+            self.send_names()
         if self._connection is not None:
             self._disconnect(self._connection)
 

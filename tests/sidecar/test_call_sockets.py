@@ -88,11 +88,14 @@ def ask(connection, message):
     return answer(connection)
 
 
-def test_a_request_is_six_calls_and_none_by_grpc(cache, store, calls):
-    assert cache.save(TOKENS, IDS) == cache.lookup(TOKENS).tokens == 64
-    assert cache.report(TOKENS, radixkv.Outcome(cache.load(TOKENS, IDS))).result()
+def test_a_request_is_six_calls_and_none_by_grpc(request, monkeypatch):
+    monkeypatch.setattr("radixkv.sidecar.client.connection.POLL_S", 3600)  # It sends names too.
+    cache, calls = map(request.getfixturevalue, ("cache", "calls"))
+    for tokens in (TOKENS, TOKENS[::-1]):
+        assert cache.save(tokens, IDS) == cache.lookup(tokens).tokens == 64
+        assert cache.report(tokens, radixkv.Outcome(cache.load(tokens, IDS))).result()
     methods = ["Begin", "Advance", "Lookup", "Begin", "Advance", "Report"]
-    assert calls == [(method, True) for method in methods]
+    assert calls == [(method, True) for method in ["AddNames", *methods, *methods]]
 
 
 def test_a_load_does_not_wait_for_its_release_but_later_calls_do(cache, store, monkeypatch):

@@ -238,7 +238,7 @@ class Decoder:
             self._earlier_answers.clear(deletion.covers_namespace)
         if deletion.conversation is None:
             self._clear_watchers.tell(clear)
-        # The store discards covered saves only until its watchers have returned.
+        # The store discards covered saves and hints only until its watchers have returned.
         loop.wait_for_writes()
 
     def _start(

@@ -20,6 +20,8 @@ class Retainer:
         self._cache, self._warn = cache, warn
         self._worker = Workers(1, "retain")
         self._places = threading.Semaphore(MAX_WAITING_HINTS)
+        self._retaining = threading.Lock()
+        """Held from the check that a request is not deleted until the store has its hint."""
 
     def retain_after(self, save: Future[Any], request: Request, depth: int) -> None:
         """Act on the request's hints as far as `depth`, once the save of that much has ended."""
@@ -31,13 +33,19 @@ class Retainer:
             retain = partial(self._retain, request, tokens, seconds)
             save.add_done_callback(partial(self._start, retain))
 
+    def wait(self) -> None:
+        """Until the store has the hint that is on its way. Later ones know of earlier deletions."""
+        with self._retaining:
+            pass
+
     def close(self) -> None:
         self._worker.close()
 
     def _retain(self, request: Request, tokens: Integers, seconds: float) -> int:
-        if request.is_deleted:
-            return 0
-        return self._cache.retain(tokens, seconds, **request.options.labels)
+        with self._retaining:
+            if request.is_deleted:
+                return 0
+            return self._cache.retain(tokens, seconds, **request.options.labels)
 
     def _start(self, retain: "partial[int]", _save: object) -> None:
         self._worker.submit(retain).add_done_callback(self._end)

@@ -158,7 +158,9 @@ class Transfers:
                 request.generation.miss = self._last_writes["report"] = miss
 
     def wait_for_writes(self) -> None:
-        """Until the saves and reports begun so far have ended. Any thread but the decoder's."""
+        """Until the saves, reports and hints under way have ended. Any thread but the decoder's."""
+        if self._retainer:
+            self._retainer.wait()
         with self._writing:
             last_writes = list(self._last_writes.values())
         wait(last_writes)  # The store runs those of each kind in order.

@@ -136,11 +136,13 @@ class ClearLog:
 
     def __init__(self) -> None:
         self._lock, self._clears = threading.Lock(), deque[Clear](maxlen=MAX_LOGGED_CLEARS)
+        self.adding = threading.Lock()
+        """While it is held no clear is logged, and so none goes on to end its pins."""
         # At random, so that a position from before a restart is not taken for one of this run.
         self._first = self._position = secrets.randbits(63)
 
     def add(self, clear: Clear) -> None:
-        with self._lock:
+        with self.adding, self._lock:
             self._clears.append(clear)
             self._position += 1
             while self._digest_bytes() > MAX_LOGGED_DIGEST_BYTES:

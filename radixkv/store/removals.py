@@ -26,7 +26,10 @@ MAX_SEARCHED_BRANCHES = 4096
 
 
 class Removals:
-    """Safe across threads. Each call returns once it is durable, or raises `DiskError`."""
+    """Safe across threads. Each call returns once it is durable, or raises `DiskError`.
+
+    Pins end after the watchers have been told, since until then a running request may add one.
+    """
 
     def __init__(self, tiers: TierManager, pins: PinTable, catalogue: Catalogue) -> None:
         self._tiers, self._pins, self._catalogue = tiers, pins, catalogue
@@ -50,8 +53,8 @@ class Removals:
             try:
                 blocks = 0 if cleared.namespaces == frozenset() else self._tiers.clear(cleared)
             finally:
-                pins = self._pins.end(lambda pin: cleared.covers(pin.namespace), goes_first=False)
                 self.watchers.tell(clear)
+                pins = self._pins.end(lambda pin: cleared.covers(pin.namespace), goes_first=False)
                 self._erase_from_files()
         return Removed(blocks, len(pins))
 
@@ -102,8 +105,8 @@ class Removals:
                 start = forgetting.start
                 stem = forgetting.event.stem if forgetting.event else tokens
             finally:
-                pins = self._pins.end(partial(_has_stem, scope, stem), goes_first=False)
                 self.watchers.tell(keeping(start))
+                pins = self._pins.end(partial(_has_stem, scope, stem), goes_first=False)
                 self._erase_from_files()
         kept_tokens = start * identity.block_tokens
         return Removed(forgetting.blocks, len(pins), kept_tokens, is_partial=forgetting.is_partial)

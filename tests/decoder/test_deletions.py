@@ -111,6 +111,47 @@ def test_a_running_request_ends_well_and_leaves_nothing(
     close_and_check_blocks(decoder)
 
 
+@pytest.mark.parametrize("mode", ["embedded", "local"])
+@pytest.mark.parametrize("how", ["clear", "forget"])
+def test_a_hint_that_is_on_its_way_goes_too(open_store, open_decoder, monkeypatch, mode, how):
+    def retain(*arguments):
+        """It has been found not deleted, and reaches the store only once the decoder knows."""
+        on_its_way.set()
+        wait_until(lambda: began.is_deleted_since("a", None, ANN))
+        try:
+            return real(*arguments)
+        finally:
+            ended.set()
+
+    decoder = open_decoder(store := open_store())
+    on_its_way, ended = threading.Event(), threading.Event()
+    began, real = decoder._deletions.now, store._backend.retain
+    monkeypatch.setattr(store._backend, "retain", retain)
+    hit(decoder, ANN, salt="a", retain={40: 600})
+    wait_until(on_its_way.is_set)
+    store.clear(salt="a") if how == "clear" else decoder._index.forget(ANN, "a")
+    wait_until(ended.is_set)
+    assert store.pins() == []
+
+
+@pytest.mark.parametrize("mode", ["local"])
+def test_only_hints_are_refused_until_the_news_of_a_clear_arrives(
+    open_store, open_decoder, mode, socket_path
+):
+    def pinned():
+        return sorted((pin.tenant, pin.tokens) for pin in store.pins())
+
+    index = open_decoder(store := open_store())._index
+    with radixkv.connect(f"unix:{socket_path}") as operator, store._backend._clears._lock:
+        operator.clear(salt="a")
+        index.retain(ANN, 600, "a"), index.retain(ANN, 600, "b")
+        index.retain(SYSTEM, 600, "a", label="rules")
+        assert pinned() == [("a", 16), ("b", 40)]
+    store._backend._clears._catch_up()
+    index.retain(ANN, 600, "a")
+    assert pinned() == [("a", 16), ("a", 40), ("b", 40)]
+
+
 @pytest.mark.parametrize("mode", ["local"])
 def test_what_is_saved_before_the_news_of_a_forget_arrives_is_discarded(
     open_store, open_decoder, mode, socket_path

@@ -65,6 +65,7 @@ def seeds():
         call("Flush"),
         call("Lookup", prefixes=[prefix(), prefix(b"aaaadddd")]),
         call("Retain", prefix=prefix(), seconds=1),
+        call("Retain", prefix=prefix(), seconds=1, clears_position=1),
         call("Prefetch", **prefix()),
         call("Begin", client=b"\1", prefix=prefix(), prompt_tokens=4),
         call("Report", prefix=prefix(), prompt_tokens=5, hit_tokens={"host": 1}, **times),

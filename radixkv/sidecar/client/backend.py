@@ -148,7 +148,8 @@ class SidecarBackend:
     def retain(
         self, prefix: Prefix, seconds: float, label: str | None = None, prompt_tokens: int = 0
     ) -> Retained:
-        return self._ready_control(prefix).retain(prefix, seconds, label, prompt_tokens)
+        control = self._ready_control(prefix)
+        return control.retain(prefix, seconds, label, prompt_tokens, self._clears.position)
 
     def release(self, prefix: Prefix) -> Released:
         return self._ready_control().release(prefix)

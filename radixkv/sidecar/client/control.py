@@ -54,15 +54,23 @@ class ControlClient:
         return messages.decode_names(self.call("Names", pb.NamesRequest()))
 
     def retain(
-        self, prefix: Prefix, seconds: float, label: str | None = None, prompt_tokens: int = 0
+        self,
+        prefix: Prefix,
+        seconds: float,
+        label: str | None = None,
+        prompt_tokens: int = 0,
+        clears_position: int | None = None,
     ) -> Retained:
-        if (label is not None or seconds > MAX_RETENTION_S) and self._is_too_old():
+        """Only a hint is held to `clears_position`: a lasting pin is not a running request's."""
+        is_lasting = label is not None or seconds > MAX_RETENTION_S
+        if is_lasting and self._is_too_old():
             raise self._too_old()
         request = pb.RetainRequest(
             prefix=protocol.encode_prefix(prefix),
             seconds=seconds,
             label=label,
             prompt_tokens=prompt_tokens,
+            clears_position=None if is_lasting else clears_position,
         )
         reply, block_tokens = self.call("Retain", request), prefix.scope.identity.block_tokens
         blocks = max(reply.retained_blocks, reply.blocks)  # An older one retains what is stored.

@@ -460,16 +460,18 @@ class Conversation(_message.Message):
     def __init__(self, block_tokens: _Optional[int] = ..., tokens: _Optional[int] = ..., kept_tokens: _Optional[int] = ..., nonce: _Optional[bytes] = ..., digests: _Optional[bytes] = ...) -> None: ...
 
 class RetainRequest(_message.Message):
-    __slots__ = ("prefix", "seconds", "label", "prompt_tokens")
+    __slots__ = ("prefix", "seconds", "label", "prompt_tokens", "clears_position")
     PREFIX_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CLEARS_POSITION_FIELD_NUMBER: _ClassVar[int]
     prefix: Prefix
     seconds: float
     label: str
     prompt_tokens: int
-    def __init__(self, prefix: _Optional[_Union[Prefix, _Mapping]] = ..., seconds: _Optional[float] = ..., label: _Optional[str] = ..., prompt_tokens: _Optional[int] = ...) -> None: ...
+    clears_position: int
+    def __init__(self, prefix: _Optional[_Union[Prefix, _Mapping]] = ..., seconds: _Optional[float] = ..., label: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., clears_position: _Optional[int] = ...) -> None: ...
 
 class RetainReply(_message.Message):
     __slots__ = ("blocks", "retained_blocks", "refusal")

@@ -12,7 +12,7 @@ from radixkv.core.arguments import retention_seconds
 from radixkv.core.errors import DiskError
 from radixkv.core.events import ServedRequest
 from radixkv.core.hit import Hit
-from radixkv.core.namespace import label_bytes
+from radixkv.core.namespace import Prefix, label_bytes
 from radixkv.core.outcome import Miss, Outcome
 from radixkv.core.pins import checked_pin_label
 from radixkv.sidecar import control_messages as messages
@@ -97,8 +97,7 @@ class Service:
             ServedRequest(prefix, length, Outcome(Hit()))  # Refuses a length that cannot be.
         if request.save and request.HasField("clears_position"):
             prefix = self._backend.savable_part(prefix)  # First, since those are logged next.
-            for clear in self._clears.since(request.clears_position)[0]:
-                prefix = clear.savable_part(prefix)
+            prefix = self._not_removed_since(request.clears_position, prefix)
         return self._advance(self._leases.begin(request, prefix, mapped=mapped), request.wait_ms)
 
     def Advance(self, request: pb.AdvanceRequest) -> pb.Window:
@@ -140,7 +139,14 @@ class Service:
     def Retain(self, request: pb.RetainRequest) -> pb.RetainReply:
         prefix, seconds = protocol.decode_prefix(request.prefix), retention_seconds(request.seconds)
         label = checked_pin_label(request.label) if request.HasField("label") else None
-        retained = self._backend.retain(prefix, seconds, label, request.prompt_tokens)
+        retain = partial(self._backend.retain, prefix, seconds, label, request.prompt_tokens)
+        if request.HasField("clears_position"):
+            with self._clears.adding:
+                if self._not_removed_since(request.clears_position, prefix).stop < prefix.stop:
+                    return pb.RetainReply(refusal="it has only just been cleared or forgotten")
+                retained = retain()
+        else:
+            retained = retain()
         block_tokens = prefix.scope.identity.block_tokens
         return pb.RetainReply(
             blocks=retained.stored_tokens // block_tokens,
@@ -175,6 +181,11 @@ class Service:
 
     def Names(self, _: Any) -> pb.KnownNames:
         return messages.encode_names(self._backend.names())
+
+    def _not_removed_since(self, position: int, prefix: Prefix) -> Prefix:
+        for clear in self._clears.since(position)[0]:
+            prefix = clear.savable_part(prefix)
+        return prefix
 
     def _advance(self, handle: pb.Lease, wait_ms: int, *, with_stored: bool = True) -> pb.Window:
         with self._leases.use(handle) as lease:

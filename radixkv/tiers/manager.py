@@ -298,9 +298,10 @@ class TierManager:
                 # Only a first try frees anything. Notifying on each would keep waiters spinning.
                 self._lock.notify_all()
             while (extent := self._step(lease)) is None and not lease.state.done:
+                now = time.monotonic()  # First: a drive turns stuck just as a save's time runs out.
                 if self._writer and self._writer.suspend_stuck_drives():
                     continue
-                deadline, now = self._deadline(lease.state, lease.waiting_since), time.monotonic()
+                deadline = self._deadline(lease.state, lease.waiting_since)
                 if now >= deadline:
                     self._ledger.faults.timeouts += 1
                     is_pinned = any(self._ledger.tree.pins)

@@ -123,6 +123,19 @@ def test_ram_serves_while_a_write_is_stuck(open_store, hang, monkeypatch):
     assert Engine(open_store()).load(prompt(5, 20)) == {"disk": 20}
 
 
+def test_a_save_goes_on_if_a_write_turns_stuck_just_after_it_looked(open_store, hang, monkeypatch):
+    def look_too_early(disk_writer):
+        has_suspended = real(disk_writer)
+        if not (has_suspended or disk_writer.is_idle):
+            time.sleep(STALL_S)
+        return has_suspended
+
+    engine, real = Engine(open_store(32 * BLOCK)), writer.DiskWriter.suspend_stuck_drives
+    monkeypatch.setattr(writer.DiskWriter, "suspend_stuck_drives", look_too_early)
+    hang("pwritev")
+    assert engine.save(prompt(1, 20)) == 20
+
+
 @pytest.mark.parametrize("policy", ["lru", "adaptive"])
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_save_waits_for_a_slow_disk_rather_than_evict_a_pin(

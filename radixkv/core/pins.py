@@ -5,6 +5,8 @@ To an operator a retained prefix is a pin. It is not one of the tree's pins, whi
 
 from dataclasses import dataclass
 
+from radixkv.core.arguments import MAX_RETENTION_S
+
 MAX_PIN_LABEL_LENGTH = 128
 
 
@@ -66,6 +68,11 @@ PARTIAL_FORGET = (
     "the shared tier has too many objects to search, so it keeps any continuation that this "
     "machine lacks, until that expires: forget the whole conversation, or clear its salt"
 )
+
+
+def is_lasting_pin(seconds: float, label: str | None) -> bool:
+    """Any other is a hint."""
+    return label is not None or seconds > MAX_RETENTION_S
 
 
 def checked_pin_label(label: object) -> str:

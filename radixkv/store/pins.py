@@ -10,8 +10,9 @@ from dataclasses import asdict, replace
 from hashlib import sha256
 from io import BytesIO
 
-from radixkv.core.arguments import MAX_RETENTION_S, TOKEN_DTYPE
+from radixkv.core.arguments import TOKEN_DTYPE
 from radixkv.core.namespace import Identity, Prefix, Scope
+from radixkv.core.pins import is_lasting_pin
 from radixkv.radix.resume_points import Path
 from radixkv.radix.tree import common_bytes
 from radixkv.store.pin_room import PinRecord, PinRoom
@@ -59,7 +60,7 @@ class PinTable:
 
         One with a label is whole or refused. Any other takes as long a head as there is room for.
         """
-        is_lasting = label is not None or seconds > MAX_RETENTION_S
+        is_lasting = is_lasting_pin(seconds, label)
         if label is None:
             seconds = min(seconds, self._ttl_s)
         with self._lock:

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 import grpc
 
-from radixkv.core.arguments import MAX_RETENTION_S
 from radixkv.core.errors import DiskError, SidecarError
 from radixkv.core.names import Names
 from radixkv.core.namespace import Prefix, Scope, label_bytes
-from radixkv.core.pins import PinnedPrefix, Released, Removed, Retained
+from radixkv.core.pins import PinnedPrefix, Released, Removed, Retained, is_lasting_pin
 from radixkv.core.stats import Stats
 from radixkv.core.turns import NO_TURNS, Turns
 from radixkv.sidecar import control_messages as messages
@@ -62,7 +61,7 @@ class ControlClient:
         clears_position: int | None = None,
     ) -> Retained:
         """Only a hint is held to `clears_position`: a lasting pin is not a running request's."""
-        is_lasting = label is not None or seconds > MAX_RETENTION_S
+        is_lasting = is_lasting_pin(seconds, label)
         if is_lasting and self._is_too_old():
             raise self._too_old()
         request = pb.RetainRequest(
